@@ -1,0 +1,1 @@
+"""The command behind scprg.py: training, scoring, prediction and reports."""

@@ -1,0 +1,103 @@
+"""Reading users' files, and writing ours so that a crash never leaves half of one."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+SAMPLES = Path(__file__).parent / "samples"
+MAX_TEXT_BYTES = 2**24  # about three million words
+NOT_TEXT = {b"%PDF": "a PDF", b"PK\x03\x04": "a Word or zip", b"\xd0\xcf\x11\xe0": "a Word", b"{\\rtf": "an RTF"}
+
+
+def encoding_of(path: Path, limit: int) -> str:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Check the name.")
+    if path.stat().st_size > limit:
+        raise ValueError(f"{path} is over the limit of {limit >> 20} MB. Split it into smaller files.")
+    raw = path.read_bytes()
+    for start, kind in NOT_TEXT.items():
+        if raw.startswith(start):
+            raise ValueError(f"{path} is {kind} file. Save it as plain text.")
+    match = charset_normalizer.from_bytes(
+        raw, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in str(match):
+        raise ValueError(f"{path} is binary, or in an unknown encoding. Save it as UTF-8 text.")
+    if not re.search(r"[^\s\ufeff]", str(match)):
+        raise ValueError(f"{path} is empty. Check that it was saved.")
+    return match.encoding
+
+
+def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
+    """A text file's lines, one at a time. Each ends in one \\n, whatever system saved it."""
+    with path.open(encoding=encoding_of(path, limit)) as file:
+        for line in file:
+            yield line.removeprefix("\ufeff")  # on any line: files get joined end to end
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))
+
+
+def text_files(paths: Sequence[Path]) -> list[Path]:
+    """The files named, with each folder replaced by its .txt files."""
+    files = []
+    for path in paths:
+        inside = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() == ".txt"]
+        if path.is_dir() and not inside:
+            raise ValueError(f"{path} holds no .txt file. Name the files themselves.")
+        files += inside or [path]
+    return list({file.resolve(): file for file in files}.values())
+
+
+def read_stored(path: Path, version: int) -> dict[str, Any]:
+    """A JSON file of ours that carries a format version."""
+    try:
+        stored = json.loads(path.read_bytes())
+        newer = stored["format"] > version
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{path} is damaged, or was not written by eventlens. Use another folder.") from None
+    if newer:
+        raise ValueError(f"{path} has format {stored['format']}, newer than {version}. Upgrade eventlens.")
+    return stored
+
+
+def writable(folder: Path) -> Path:
+    """Make a folder and try it now, not after an hour's work."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(f"Cannot write to {folder} ({error.strerror}). Name another folder with --out.") from None
+    return folder
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a scratch path to write. It becomes `path`, in one step, only once it is whole and on the disk."""
+    for stale in path.parent.glob(f".{path.name}.*.partial"):  # left by a kill
+        stale.unlink()
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        with scratch.open("r+b") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")

@@ -1,0 +1,28 @@
+"""Choosing the device and the precision."""
+
+import torch
+
+
+def choose(device: str | None = None, dtype: str | None = None) -> tuple[torch.device, torch.dtype]:
+    """What was asked for, or else a CUDA GPU if there is one, and bfloat16 where the hardware has it."""
+    torch.set_flush_denormal(True)  # attention weights get tiny, and a CPU is very slow on subnormal numbers
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=chosen).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"There is no device {device} here. Leave --device out, or say --device cpu.") from None
+    if dtype:
+        return chosen, getattr(torch, dtype)
+    return chosen, torch.bfloat16 if has_bfloat16(chosen) else torch.float32
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """With instructions for it, bfloat16 is several times as fast as float32. Emulated, it is slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    return f"{device}, {str(dtype).removeprefix('torch.')}"

@@ -1,0 +1,1 @@
+"""The command behind llama.py: the attention study, segmentation and generation."""
