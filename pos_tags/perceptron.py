@@ -18,10 +18,10 @@ TAGS = (
     *("ADP", "AUX", "CCONJ", "DET", "NUM", "PART", "PRON", "SCONJ"),  # closed classes
     *("PUNCT", "SYM", "X"),
 )
-EPOCHS = 4
+EPOCHS = 3
 PASSAGE_WORDS = 200  # training shuffles passages, so that no one book has the last word
 RESOLUTION = 2  # an average weight is kept in units of 1 / RESOLUTION
-SMALLEST_WEIGHT = 2  # in those units; dropping the smaller ones is what makes the table compact
+SMALLEST_WEIGHT = 4  # in those units; dropping the smaller ones is what makes the table compact
 
 Document = list[tuple[str, str]]  # (word, tag)
 
