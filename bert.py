@@ -51,7 +51,11 @@ class Config:
             raise ValueError(f"This is a {kind} model. Choose a BERT or RoBERTa one.")
         if config.get("quantization_config"):
             raise ValueError("This model is quantised. Choose its unquantised original.")
-        for key, usual in {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}.items():
+        for key, usual in {
+            "hidden_act": "gelu",
+            "position_embedding_type": "absolute",
+            "is_decoder": False,
+        }.items():
             if config.get(key, usual) != usual:
                 raise ValueError(f"This model has {key}={config[key]}. Choose one with {key}={usual}.")
         try:
@@ -88,7 +92,9 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * keep.to(x.dtype) / (1 - rate)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rate: float, explicit: bool) -> tuple[Tensor, Tensor | None]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rate: float, explicit: bool
+) -> tuple[Tensor, Tensor | None]:
     """softmax(q k / sqrt(E) + bias) v: three [B, H, T, E] -> [B, H, T, E], and the weights if explicit."""
     bias = bias.to(q.dtype)
     # The fused kernel never forms the weights. It is the faster one, except in bfloat16 on a CPU.
@@ -113,7 +119,9 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, bias: Tensor, explicit: bool) -> tuple[Tensor, Tensor | None]:
         """[B, T, D] -> [B, T, D], and the attention weights [B, H, T, T] if explicit."""
         rate = self.config.dropout * self.training
-        q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2))
+        q, k, v = (
+            part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)
+        )
         mixed, weights = attend(q, k, v, bias, self.config.attention_dropout * self.training, explicit)
         x = self.attention_norm(x + dropout(self.out(mixed.transpose(1, 2).flatten(2)), rate))
         x = self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), rate))
@@ -135,7 +143,9 @@ class Bert(nn.Module):
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
 
-    def forward(self, ids: Tensor, mask: Tensor | None = None, attention_layers: Sequence[int] = ()) -> Output:
+    def forward(
+        self, ids: Tensor, mask: Tensor | None = None, attention_layers: Sequence[int] = ()
+    ) -> Output:
         """ids [B, T] and mask [B, T], True on real tokens -> hidden states [B, T, D]."""
         if ids.size(1) > self.config.max_tokens:
             raise ValueError(f"{ids.size(1)} tokens are more than this model's {self.config.max_tokens}.")
@@ -166,7 +176,9 @@ class Bert(nn.Module):
             shape = (blank.size(0) // len(theirs), *blank.shape[1:])
             for part in theirs:
                 if part not in published or published[part].shape != shape:
-                    raise ValueError(f"{name} has no tensor {part} of shape {list(shape)}. Get the model again.")
+                    raise ValueError(
+                        f"{name} has no tensor {part} of shape {list(shape)}. Get the model again."
+                    )
             state[ours] = torch.cat([published[part] for part in theirs]).float()
         model.load_state_dict(state, assign=True)
         return model.eval()
@@ -230,7 +242,11 @@ def read_tensors(name: str | Path) -> dict[str, Tensor]:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
-                    plain = re.sub(r"^(bert|roberta)\.", "", key).replace(".gamma", ".weight").replace(".beta", ".bias")
+                    plain = (
+                        re.sub(r"^(bert|roberta)\.", "", key)
+                        .replace(".gamma", ".weight")
+                        .replace(".beta", ".bias")
+                    )
                     tensors[plain] = file.get_tensor(key)
         except safetensors.SafetensorError:
             raise ValueError(f"{path} is cut short or damaged. Delete it and get it again.") from None

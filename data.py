@@ -124,7 +124,9 @@ def from_rams(record: dict[str, Any]) -> Document:
     if not isinstance(types[0], list):
         raise ValueError('a trigger is written [start, end, [["type", 1.0]]]')
     event = Event(key, name_of(types[0][0]), span_of(start, last + 1, len(words)), arguments)
-    return Document(key, "rams", words, [i for i, sentence in enumerate(sentences) for _ in sentence], [event])
+    return Document(
+        key, "rams", words, [i for i, sentence in enumerate(sentences) for _ in sentence], [event]
+    )
 
 
 def from_wikievents(record: dict[str, Any]) -> Document:
@@ -168,7 +170,9 @@ def role_of(value: Any) -> str:
 
 def span_of(start: Any, end: Any, words: int) -> Span:
     if not (0 <= start < end <= words and start % 1 == end % 1 == 0):
-        raise ValueError(f"the span of words {start} to {end - 1} is empty or outside its {words}-word document")
+        raise ValueError(
+            f"the span of words {start} to {end - 1} is empty or outside its {words}-word document"
+        )
     return int(start), int(end)
 
 
@@ -192,7 +196,9 @@ def read_ontology(lines: Iterable[str], name: str) -> Ontology:
         if fields := unicodedata.normalize("NFC", line).split():
             kind, roles, counts = fields[0], fields[1::2], fields[2::2]
             if len(roles) != len(counts) or not all(count.isdecimal() for count in counts):
-                raise ValueError(f"{name}, line {number}: write a type, then each role and its greatest count.")
+                raise ValueError(
+                    f"{name}, line {number}: write a type, then each role and its greatest count."
+                )
             ontology[kind] = {role: int(count) for role, count in zip(roles, counts, strict=True)}
     return ontology
 
@@ -241,7 +247,9 @@ def find(dataset: str, given: Path | None = None) -> Path:
             given = cache() / dataset
             download(dataset, given)
     if not given.exists():
-        raise FileNotFoundError(f"There is no {given}. Name rams, wikievents, sample, or a folder that exists.")
+        raise FileNotFoundError(
+            f"There is no {given}. Name rams, wikievents, sample, or a folder that exists."
+        )
     if given.is_file():
         return unpack(given)
     for folder in [given, given / dataset, given / "data", *sorted(given.glob("*/data"))]:
@@ -249,18 +257,24 @@ def find(dataset: str, given: Path | None = None) -> Path:
             return folder
     for archive in sorted(given.glob("RAMS*.tar*"), reverse=True):
         return unpack(archive)
-    raise FileNotFoundError(f"{given} holds no train, dev or test file ({', '.join(SUFFIXES)}). See docs/data.md.")
+    raise FileNotFoundError(
+        f"{given} holds no train, dev or test file ({', '.join(SUFFIXES)}). See docs/data.md."
+    )
 
 
 def split_file(folder: Path, split: str) -> Path | None:
-    files = [path for path in folder.glob("*") if path.stem.lower() == split and path.suffix.lower() in SUFFIXES]
+    files = [
+        path for path in folder.glob("*") if path.stem.lower() == split and path.suffix.lower() in SUFFIXES
+    ]
     if len(files) > 1:
         raise ValueError(f"{folder} holds both {files[0].name} and {files[1].name}. Keep one of them there.")
     return files[0] if files else None
 
 
 def ontology_file(folder: Path) -> Path | None:
-    return next((path for path in (folder / ONTOLOGY, folder.parent / "scorer" / ONTOLOGY) if path.is_file()), None)
+    return next(
+        (path for path in (folder / ONTOLOGY, folder.parent / "scorer" / ONTOLOGY) if path.is_file()), None
+    )
 
 
 def unpack(archive: Path) -> Path:
@@ -285,7 +299,9 @@ def copy_members(archive: Path, folder: Path) -> None:
                 if member.size > MAX_BYTES:
                     raise ValueError(f"{member.name} in {archive} is over the limit of {MAX_BYTES >> 20} MB.")
                 if member.isfile() and path.name in expected and (source := tar.extractfile(member)):
-                    target = folder / "coref" / path.name if path.parent.name == "coref" else folder / path.name
+                    target = (
+                        folder / "coref" / path.name if path.parent.name == "coref" else folder / path.name
+                    )
                     if target.exists():
                         raise ValueError(f"{archive} holds {path.name} twice. Unpack it and name one folder.")
                     target.write_bytes(source.read())
@@ -314,7 +330,9 @@ def download(dataset: str, folder: Path) -> None:
                 if not path or not list(documents(path.read_text("utf-8").split("\n"), path.name)):
                     raise ValueError(f"it has no {split} documents")
             for path in whole.glob("coref/*"):
-                list(records(path.read_text("utf-8").split("\n"), path.name, lambda record: record["clusters"]))
+                list(
+                    records(path.read_text("utf-8").split("\n"), path.name, lambda record: record["clusters"])
+                )
             if folder.is_dir():
                 folder.rmdir()
             whole.rename(folder)

@@ -84,7 +84,9 @@ class Output:
         return self.logits[..., 1:] - self.logits[..., :1]
 
 
-def candidates(pieces: Indices, sentence: Indices, excluded: NDArray[np.bool_], longest: int) -> tuple[Indices, Indices]:
+def candidates(
+    pieces: Indices, sentence: Indices, excluded: NDArray[np.bool_], longest: int
+) -> tuple[Indices, Indices]:
     """Argument-impossible span exclusion (section 2.2): the first and last word of each span worth scoring.
 
     For each word: its number of tokens, its sentence, and whether it is a mark, such as a comma, that no
@@ -133,7 +135,9 @@ class SCPRG(nn.Module):
         # W^s [start; s; end] is a sum of three products, and two of them depend on one token only.
         from_start, from_span, from_end = self.w_s.weight.chunk(3, dim=1)
         final = F.linear(spans, from_span, self.w_s.bias)  # [B, S, D]
-        final = final + rows(F.linear(start, from_start), batch.first) + rows(F.linear(end, from_end), batch.last)
+        final = (
+            final + rows(F.linear(start, from_start), batch.first) + rows(F.linear(end, from_end), batch.last)
+        )
 
         edges = torch.cat([self.w4(start), self.w5(end)], dim=-1).float()
         return Output(self.classify(batch, hidden, final), edges, clues, spans, hidden)

@@ -19,11 +19,12 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
-    def add_common(self) -> None:
+    def add_common(self) -> argparse._ArgumentGroup:
         group = self.add_argument_group("any task")
         group.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: a CUDA GPU if there is one)")
         group.add_argument("--dtype", choices=["float32", "bfloat16"], help="(default: the faster one here)")
         group.add_argument("--json", action="store_true", help="print one JSON object")
+        return group
 
     def error(self, message: str) -> NoReturn:
         note(f"error: {message}. See --help.")
@@ -51,7 +52,9 @@ def number(kind: type, least: float, most: float = 2**31) -> Callable[[str], Any
 
 def inert(text: str) -> str:
     """Show control characters, so that no text of a user or a model can drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text
+    )
 
 
 def note(text: str) -> None:
@@ -65,22 +68,23 @@ def show(result: dict[str, Any], text: str, as_json: bool) -> None:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Columns of text: the first flush left, the others flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
 
 
-def run(task: Callable[[], None]) -> int:
+def run(task: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> int:
     """Run a command's task and give its exit status. Bad input is a ValueError or an OSError throughout."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # not every console is UTF-8
     try:
-        task()
+        task(args)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
     except (ValueError, OSError) as error:
         note(f"error: {error}")
         return 2
     except KeyboardInterrupt:
-        note("\nStopped. The same command goes on from what was saved.")
+        note("\nStopped. Run the same command to go on from whatever was saved.")
         return 130
     return 0

@@ -13,7 +13,12 @@ import charset_normalizer
 
 SAMPLES = Path(__file__).parent / "samples"
 MAX_TEXT_BYTES = 2**24  # about three million words
-NOT_TEXT = {b"%PDF": "a PDF", b"PK\x03\x04": "a Word or zip", b"\xd0\xcf\x11\xe0": "a Word", b"{\\rtf": "an RTF"}
+NOT_TEXT = {
+    b"%PDF": "a PDF",
+    b"PK\x03\x04": "a Word or zip",
+    b"\xd0\xcf\x11\xe0": "a Word",
+    b"{\\rtf": "an RTF",
+}
 
 
 def encoding_of(path: Path, limit: int) -> str:
@@ -75,7 +80,9 @@ def writable(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise OSError(f"Cannot write to {folder} ({error.strerror}). Name another folder with --out.") from None
+        raise OSError(
+            f"Cannot write to {folder} ({error.strerror}). Name another folder with --out."
+        ) from None
     return folder
 
 

@@ -1,19 +1,32 @@
 """Choosing the device and the precision."""
 
+import ctypes
+import platform
+
 import torch
 
 
 def choose(device: str | None = None, dtype: str | None = None) -> tuple[torch.device, torch.dtype]:
     """What was asked for, or else a CUDA GPU if there is one, and bfloat16 where the hardware has it."""
     torch.set_flush_denormal(True)  # attention weights get tiny, and a CPU is very slow on subnormal numbers
+    keep_freed_memory()
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=chosen).item()
     except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(f"There is no device {device} here. Leave --device out, or say --device cpu.") from None
+        raise ValueError(
+            f"There is no device {device} here. Leave --device out, or say --device cpu."
+        ) from None
     if dtype:
         return chosen, getattr(torch, dtype)
     return chosen, torch.bfloat16 if has_bfloat16(chosen) else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the system, and faulting them in again costs a fifth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD: reuse blocks of up to 32 MB
+        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -98,8 +98,12 @@ class Vocabulary:
 
         sizes = np.array([len(word) for word in pieces])
         excluded = np.array([word in layout.excluded for word in words])
-        first, last = scprg.candidates(sizes, np.array(document.sentence[offset:stop]), excluded, layout.longest_span)
-        return Example(ids, offset, np.array(starts), starts + sizes - 1, starts[left] - 1, roles, role_at, first, last)
+        first, last = scprg.candidates(
+            sizes, np.array(document.sentence[offset:stop]), excluded, layout.longest_span
+        )
+        return Example(
+            ids, offset, np.array(starts), starts + sizes - 1, starts[left] - 1, roles, role_at, first, last
+        )
 
     def batch(self, examples: Sequence[Example], device: torch.device) -> scprg.Batch:
         ids, mask = pad([e.ids for e in examples])
@@ -136,7 +140,9 @@ def gold(examples: Sequence[Example], events: Sequence[Event], batch: scprg.Batc
                 boundaries[b, e.starts[first], 0] = boundaries[b, e.ends[last], 1] = 1
                 span = np.flatnonzero((e.first == first) & (e.last == last))
                 roles[b, span, 1 + names.index(argument.role.casefold())] = True
-    return scprg.Gold(*(torch.from_numpy(x).to(batch.ids.device, non_blocking=True) for x in (roles, boundaries)))
+    return scprg.Gold(
+        *(torch.from_numpy(x).to(batch.ids.device, non_blocking=True) for x in (roles, boundaries))
+    )
 
 
 def pad(rows: Sequence[ArrayLike], fill: int = 0) -> tuple[Tensor, Tensor]:

@@ -35,7 +35,9 @@ class Corpus:
             self.name = dataset.lower()
             self.folder = data.find(self.name, given)
         elif given:
-            raise ValueError("--data says where rams or wikievents is. For your own files use --dataset FOLDER.")
+            raise ValueError(
+                "--data says where rams or wikievents is. For your own files use --dataset FOLDER."
+            )
         elif dataset.lower() == "sample":
             self.name, self.folder = "sample", files.SAMPLES / "news"
         else:

@@ -41,7 +41,9 @@ class Model(nn.Module):
         """A CPU is fastest while a batch's activations fit in its cache; a GPU needs large batches."""
         return 1536 if self.device.type == "cpu" else 16384
 
-    def predict(self, events: Iterable[tuple[Document, Event]], threshold: float | None = None) -> Iterator[Event]:
+    def predict(
+        self, events: Iterable[tuple[Document, Event]], threshold: float | None = None
+    ) -> Iterator[Event]:
         """Each event with the arguments found for it, in order. Its own arguments are never read."""
         threshold = self.thresholds["argument"] if threshold is None else threshold
         events = iter(events)
@@ -59,7 +61,9 @@ class Model(nn.Module):
     def read(self, examples: Sequence[Example]) -> scprg.Output:
         return self.scprg(self.vocabulary.batch(examples, self.device))
 
-    def decode(self, e: Example, event: Event, margins: NDArray[np.float32], threshold: float) -> tuple[Argument, ...]:
+    def decode(
+        self, e: Example, event: Event, margins: NDArray[np.float32], threshold: float
+    ) -> tuple[Argument, ...]:
         margins = margins[: len(e.first), : len(e.roles)]
         if self.paper:
             found = scprg.decode(margins, threshold)
@@ -67,7 +71,11 @@ class Model(nn.Module):
             most = self.vocabulary.ontology[self.vocabulary.types[event.type.casefold()]]
             found = scprg.decode_by_role(margins, threshold, e.first, e.last, list(most.values()))
         return tuple(
-            Argument((e.offset + int(e.first[s]), e.offset + int(e.last[s]) + 1), e.roles[r], probability(margins[s, r]))
+            Argument(
+                (e.offset + int(e.first[s]), e.offset + int(e.last[s]) + 1),
+                e.roles[r],
+                probability(margins[s, r]),
+            )
             for s, r in sorted(found)
         )
 
@@ -75,12 +83,16 @@ class Model(nn.Module):
     def label_words(self, cores: Sequence[tuple[Document, Span]]) -> list[NDArray[np.float32]]:
         """The trigger head's logits [words, classes] for each stretch of words."""
         if self.triggers is None:
-            raise ValueError("A run of --preset paper predicts no triggers or types. Give --trigger and --event.")
+            raise ValueError(
+                "A run of --preset paper predicts no triggers or types. Give --trigger and --event."
+            )
         encoder = self.scprg.encoder
         passages = [triggers.passage(self.vocabulary, *core, encoder.config.max_tokens) for core in cores]
         logits = {}
         for group in batches.by_length({i: len(p.ids) for i, p in enumerate(passages)}, self.batch_tokens):
-            for i, rows in zip(group, self.triggers(encoder, [passages[i] for i in group]).cpu().numpy(), strict=True):
+            for i, rows in zip(
+                group, self.triggers(encoder, [passages[i] for i in group]).cpu().numpy(), strict=True
+            ):
                 logits[i] = rows[: len(passages[i].at)]
         return [logits[i] for i in range(len(passages))]
 
@@ -91,7 +103,9 @@ class Model(nn.Module):
         kinds = [types[rows[0, triggers.FIRST_TYPE :].argmax()] for rows in logits]
         return [Event(document.key, kind, span) for kind, span in zip(kinds, spans, strict=True)]
 
-    def find_triggers(self, documents: Sequence[Document], threshold: float) -> list[tuple[Document, Event, float]]:
+    def find_triggers(
+        self, documents: Sequence[Document], threshold: float
+    ) -> list[tuple[Document, Event, float]]:
         """The events of each document, without arguments, and the log-odds of each."""
         types = list(self.vocabulary.ontology)
         logits = iter(self.label_words([(d, core) for d in documents for core in triggers.cores(d)]))

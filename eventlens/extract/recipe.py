@@ -28,7 +28,15 @@ PRESETS = {
     "base": Recipe("FacebookAI/roberta-base", epochs=4, batch=16, rate=5e-5, head_rate=5e-4),
     "large": Recipe("FacebookAI/roberta-large", epochs=6, batch=16, rate=2e-5, head_rate=2e-4),
     "paper": Recipe(
-        BERT_BASE, 50, 8, rate=3e-5, head_rate=1e-4, warmup=0.2, attention_dropout=0.1, context=300, paper=True
+        BERT_BASE,
+        50,
+        8,
+        rate=3e-5,
+        head_rate=1e-4,
+        warmup=0.2,
+        attention_dropout=0.1,
+        context=300,
+        paper=True,
     ),
 }
 PAPER_ON_WIKIEVENTS = {"epochs": 100, "warmup": 0.05}

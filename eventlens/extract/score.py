@@ -53,8 +53,12 @@ def score(split: Split, predictions: Predictions) -> dict[str, Any]:
     found = [(d, e, a) for d, e in split.events for a in predictions.get(e.key, ())]
     parents, clusters = split.parents, split.clusters
 
-    def measure(same: Callable[[Document, Span], Hashable], role: bool, *sides: list[Item]) -> dict[str, float]:
-        return f1(*([(e.key, same(d, a.span), role and a.role.casefold()) for d, e, a in side] for side in sides))
+    def measure(
+        same: Callable[[Document, Span], Hashable], role: bool, *sides: list[Item]
+    ) -> dict[str, float]:
+        return f1(
+            *([(e.key, same(d, a.span), role and a.role.casefold()) for d, e, a in side] for side in sides)
+        )
 
     def breakdown(group: Callable[[Document, Event, Argument], Any]) -> dict[str, dict[str, float]]:
         groups: dict[Any, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
@@ -77,12 +81,16 @@ def score(split: Split, predictions: Predictions) -> dict[str, Any]:
     return scores
 
 
-def score_events(gold: Iterable[tuple[Document, Event]], found: Iterable[tuple[Document, Event]]) -> dict[str, Any]:
+def score_events(
+    gold: Iterable[tuple[Document, Event]], found: Iterable[tuple[Document, Event]]
+) -> dict[str, Any]:
     """With no trigger given: a trigger needs its span and type, and an argument needs those as well."""
     sides = [[((d.key, e.trigger, e.type.casefold()), e) for d, e in side] for side in (gold, found)]
     return {
         "trigger": f1(*([trigger for trigger, _ in side] for side in sides)),
-        "from_text": f1(*([(t, a.span, a.role.casefold()) for t, e in side for a in e.arguments] for side in sides)),
+        "from_text": f1(
+            *([(t, a.span, a.role.casefold()) for t, e in side for a in e.arguments] for side in sides)
+        ),
     }
 
 
@@ -124,3 +132,18 @@ def read_predictions(path: Path, split: Split) -> Predictions:
     for key, arguments in data.records(files.read_lines(path, data.MAX_BYTES), str(path), parse):
         predictions[key] = arguments
     return predictions
+
+
+def rows(heading: str, scores: dict[str, dict[str, float]]) -> list[list[str]]:
+    cells = [
+        [name, *(f"{s[key]:.2f}" for key in ("precision", "recall", "f1")), str(s["gold"])]
+        for name, s in scores.items()
+    ]
+    return [[heading, "precision", "recall", "F1", "gold"], *cells]
+
+
+def table(splits: dict[str, dict[str, Any]]) -> list[list[str]]:
+    named = {
+        f"{split} {name}": s[key] for split, s in splits.items() for key, name in MEASURES.items() if key in s
+    }
+    return rows("Measure", named)

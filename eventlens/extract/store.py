@@ -17,6 +17,7 @@ from eventlens.extract.batches import Layout, Vocabulary
 from eventlens.extract.model import Model
 
 FORMAT = 1
+CHECKPOINT = "checkpoint.safetensors"
 
 
 def folder_for(request: dict[str, Any], out: Path | None, default: Path) -> Path:
@@ -25,7 +26,9 @@ def folder_for(request: dict[str, Any], out: Path | None, default: Path) -> Path
         folder = out or default.with_name(default.name + (f"-{attempt}" if attempt > 1 else ""))
         if (folder / "run.json").is_file():
             stored = files.read_stored(folder / "run.json", FORMAT).get("request", {})
-            differences = [key for key, value in json.loads(json.dumps(request)).items() if stored.get(key) != value]
+            differences = [
+                key for key, value in json.loads(json.dumps(request)).items() if stored.get(key) != value
+            ]
             problem = differences and f"holds a run that differs in {', '.join(differences)}"
         else:
             problem = any(folder.glob("[!.]*")) and "holds other files"
@@ -56,13 +59,17 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], notes: Any) -> None:
         with files.replacing(path) as scratch:
             safetensors.torch.save_file(tensors, scratch, {"notes": json.dumps(notes)})
     except (safetensors.SafetensorError, OSError) as error:
-        raise OSError(f"Could not save {path} ({error}). Free some space, then run the same command.") from None
+        raise OSError(
+            f"Could not save {path} ({error}). Free some space, then run the same command."
+        ) from None
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.offset_keys()}, json.loads(file.metadata()["notes"])
+            return {key: file.get_tensor(key) for key in file.offset_keys()}, json.loads(
+                file.metadata()["notes"]
+            )
     except safetensors.SafetensorError:
         raise ValueError(f"{path} is cut short or damaged. Copy it again, or train again.") from None
 
@@ -70,10 +77,16 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
 def blank(folder: Path) -> Model:
     """The model that a folder describes, with no weights yet. It needs nothing outside the folder."""
     if not (folder / "run.json").is_file():
-        raise FileNotFoundError(f"{folder} is not a run folder. Make one with: python scprg.py --dataset sample")
+        raise FileNotFoundError(
+            f"{folder} is not a run folder. Make one with: python scprg.py --dataset sample"
+        )
     run = files.read_stored(folder / "run.json", FORMAT)
     try:
-        encoder, head, paper = bert.Config(**run["encoder"]), scprg.Config(**run["head"]), run["request"]["paper"]
+        encoder, head, paper = (
+            bert.Config(**run["encoder"]),
+            scprg.Config(**run["head"]),
+            run["request"]["paper"],
+        )
         layout = Layout(**run["layout"])
     except (KeyError, TypeError):
         raise ValueError(f"{folder / 'run.json'} is damaged. Copy it again, or train again.") from None
@@ -89,7 +102,9 @@ def load(folder: Path, device: torch.device, dtype: torch.dtype) -> Model:
         raise FileNotFoundError(f"{folder} has no model yet. Run its training command again, to the end.")
     weights, model.thresholds = load_tensors(folder / "model.safetensors")
     try:
-        model.load_state_dict({name: w.to(device, dtype, copy=True) for name, w in weights.items()}, assign=True)
+        model.load_state_dict(
+            {name: w.to(device, dtype, copy=True) for name, w in weights.items()}, assign=True
+        )
     except RuntimeError:
         raise ValueError(f"The files in {folder} are from different runs. Copy the folder again.") from None
     return model.eval()

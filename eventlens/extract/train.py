@@ -37,7 +37,7 @@ def choose_layout(recipe: Recipe, documents: Sequence[Document], tokenizer: bert
     marks = (",", "!", "?", ":") + ((".",) if kind == "rams" else ())  # WikiEvents splits "U.S." at its stops
     return Layout(
         format=kind,
-        context=recipe.context or int(np.clip(np.quantile(reach, 0.99, method="higher"), 40, MAX_CONTEXT)),
+        context=recipe.context or int(np.clip(np.quantile(reach, 0.97, method="higher"), 40, MAX_CONTEXT)),
         longest_span=8 if recipe.paper else int(np.clip(np.quantile(tokens, 0.95, method="higher"), 8, 32)),
         excluded=() if "ase" in recipe.without else marks,
         role_tokens="rlig" not in recipe.without,
@@ -46,7 +46,10 @@ def choose_layout(recipe: Recipe, documents: Sequence[Document], tokenizer: bert
 
 def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> Model:
     """A pretrained encoder with room for the markers, under new heads."""
-    pretrained, tokenizer = bert.Bert.from_pretrained(recipe.model), bert.Tokenizer.from_pretrained(recipe.model)
+    pretrained, tokenizer = (
+        bert.Bert.from_pretrained(recipe.model),
+        bert.Tokenizer.from_pretrained(recipe.model),
+    )
     layout = choose_layout(recipe, documents, tokenizer)
     roles = len({role.casefold() for roles in ontology.values() for role in roles})
     size = pretrained.config.vocabulary + 1 + len(ontology) + roles
@@ -58,12 +61,19 @@ def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> 
     markers = torch.randn(size - len(words), words.size(1)) * words.std()
     for marker, name in vocabulary.names.items():  # a marker starts near its own name
         markers[marker - len(words)] = markers[marker - len(words)] / 2 + words[name].mean(0)
-    config = replace(pretrained.config, vocabulary=size, dropout=recipe.dropout, attention_dropout=recipe.attention_dropout)
+    config = replace(
+        pretrained.config, vocabulary=size, dropout=recipe.dropout, attention_dropout=recipe.attention_dropout
+    )
     with torch.device("meta"):
         encoder = bert.Bert(config)
     encoder.load_state_dict(weights | {"words.weight": torch.cat([words, markers])}, assign=True)
     stcp, rlig = "stcp" not in recipe.without, "rlig" not in recipe.without
-    return Model(encoder, scprg.Config(roles, layout.longest_span, stcp, rlig, recipe.pooling), vocabulary, recipe.paper)
+    return Model(
+        encoder,
+        scprg.Config(roles, layout.longest_span, stcp, rlig, recipe.pooling),
+        vocabulary,
+        recipe.paper,
+    )
 
 
 def shuffled(lengths: Sequence[int], count: int, random: np.random.Generator) -> list[list[int]]:
@@ -82,7 +92,9 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, model: Model, recipe: Recipe, documents: Sequence[Document], dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Model, recipe: Recipe, documents: Sequence[Document], dtype: torch.dtype
+    ) -> None:
         self.model, self.recipe, self.progress = model, recipe, Progress()
         # The weights stay in float32, where small updates are not rounded away.
         self.autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
@@ -90,12 +102,20 @@ class Trainer:
         pairs = [(vocabulary.example(d, event), event) for d in documents for event in d.events]
         self.events = [(example, event) for example, event in pairs if example]
         limit = encoder.config.max_tokens
-        self.lessons = [x for d in documents for x in triggers.lessons(vocabulary, d, limit) if model.triggers]
+        self.lessons = [
+            x for d in documents for x in triggers.lessons(vocabulary, d, limit) if model.triggers
+        ]
         self.finds_triggers = bool(model.triggers) and any(document.complete for document in documents)
         self.per_epoch = math.ceil(len(self.events) / recipe.batch)
         self.steps = self.per_epoch * recipe.epochs
+        # Gradients are made once and reused. A step adds only the few rows of the word table that it read.
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        encoder.words.sparse = True
         heads = [p for name, p in model.named_parameters() if not name.startswith("scprg.encoder.")]
-        self.optimiser = torch.optim.AdamW([{"params": encoder.parameters()}, {"params": heads}], weight_decay=0.01, fused=True)
+        self.optimiser = torch.optim.AdamW(
+            [{"params": encoder.parameters()}, {"params": heads}], weight_decay=0.01, fused=True
+        )
 
     def plan(self, epoch: int) -> list[tuple[list[int], list[int]]]:
         """For each step of an epoch, its events and its passages for the trigger head."""
@@ -107,7 +127,9 @@ class Trainer:
     def step(self, events: list[int], passages: list[int]) -> torch.Tensor:
         model, recipe, number = self.model.train(), self.recipe, self.progress.step
         torch.manual_seed(recipe.seed * 2**32 + number)
-        share = min((number + 1) / (recipe.warmup * self.steps), (1 - number / self.steps) / (1 - recipe.warmup), 1)
+        share = min(
+            (number + 1) / (recipe.warmup * self.steps), (1 - number / self.steps) / (1 - recipe.warmup), 1
+        )
         for group, rate in zip(self.optimiser.param_groups, (recipe.rate, recipe.head_rate), strict=True):
             group["lr"] = rate * share
 
@@ -118,7 +140,11 @@ class Trainer:
             batch = model.vocabulary.batch(examples, model.device)
             with self.autocast:
                 out = model.scprg(batch)
-            loss = scprg.loss(out, batch, batches.gold(examples, labelled, batch), recipe.paper) * len(part) / len(events)
+            loss = (
+                scprg.loss(out, batch, batches.gold(examples, labelled, batch), recipe.paper)
+                * len(part)
+                / len(events)
+            )
             loss.backward()
             total += loss.detach()
         for part in batches.by_length({i: len(self.lessons[i][0].ids) for i in passages}, room):
@@ -130,7 +156,7 @@ class Trainer:
 
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         self.optimiser.step()
-        self.optimiser.zero_grad()
+        self.optimiser.zero_grad(set_to_none=False)
         self.progress.step += 1
         return total
 
@@ -141,7 +167,9 @@ class Trainer:
         with self.autocast:
             found = list(model.predict(dev.events, threshold=min(choices)))
         gold: list[Any] = [(e.key, a.span, a.role.casefold()) for _, e in dev.events for a in e.arguments]
-        scored: list[Any] = [((e.key, a.span, a.role.casefold()), a.score) for e in found for a in e.arguments]
+        scored: list[Any] = [
+            ((e.key, a.span, a.role.casefold()), a.score) for e in found for a in e.arguments
+        ]
         model.thresholds["argument"], reached["dev_f1"] = best_threshold(gold, scored, choices)
         if self.finds_triggers:
             complete = [document for document in dev.documents if document.complete]
@@ -171,13 +199,20 @@ class Trainer:
 
     def fit(self, dev: Split, folder: Path) -> Progress:
         """Train from the folder's checkpoint, if any, and leave the epoch that is best on dev as its model."""
-        checkpoint = folder / "checkpoint.safetensors"
+        checkpoint = folder / store.CHECKPOINT
         if checkpoint.exists():
             self.restore(checkpoint)
             console.note(f"Resuming at step {self.progress.step} of {self.steps}.")
         progress, saved = self.progress, time.monotonic()
         began = saved - progress.seconds
-        with tqdm(desc="Training", total=self.steps, initial=progress.step, unit="step", smoothing=0.02, mininterval=1) as bar:
+        with tqdm(
+            desc="Training",
+            total=self.steps,
+            initial=progress.step,
+            unit="step",
+            smoothing=0.02,
+            mininterval=1,
+        ) as bar:
             for epoch in range(progress.step // self.per_epoch, self.recipe.epochs):
                 for events, passages in self.plan(epoch)[progress.step % self.per_epoch :]:
                     progress.loss += self.step(events, passages).item()
@@ -201,9 +236,13 @@ class Trainer:
         history.append(entry)
         self.progress.loss = 0.0
         found = f", trigger F1 {entry['dev_trigger_f1']:.1f}" if self.finds_triggers else ""
-        console.note(f"Epoch {entry['epoch']}: loss {entry['loss']:.3f}, dev Span F1 {entry['dev_f1']:.1f}{found}")
+        console.note(
+            f"Epoch {entry['epoch']}: loss {entry['loss']:.3f}, dev Span F1 {entry['dev_f1']:.1f}{found}"
+        )
 
 
-def best_threshold(gold: list[Any], scored: list[tuple[Any, float]], choices: list[float]) -> tuple[float, float]:
+def best_threshold(
+    gold: list[Any], scored: list[tuple[Any, float]], choices: list[float]
+) -> tuple[float, float]:
     f1 = {t: score.f1(gold, (item for item, p in scored if p > probability(t)))["f1"] for t in choices}
     return max(f1.items(), key=lambda pair: pair[1])

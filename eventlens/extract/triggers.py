@@ -45,7 +45,9 @@ def passage(vocabulary: Vocabulary, document: Document, core: Span, max_tokens: 
     return Passage(ids, starts[core[0] - offset : core[1] - offset])
 
 
-def lessons(vocabulary: Vocabulary, document: Document, max_tokens: int) -> Iterator[tuple[Passage, list[int]]]:
+def lessons(
+    vocabulary: Vocabulary, document: Document, max_tokens: int
+) -> Iterator[tuple[Passage, list[int]]]:
     """The passages that a training document gives, each with its words' classes."""
     types = list(vocabulary.types)
     labels = [NONE] * len(document.words)
@@ -53,7 +55,9 @@ def lessons(vocabulary: Vocabulary, document: Document, max_tokens: int) -> Iter
         labels[event.trigger[0] + 1 : event.trigger[1]] = [INSIDE] * (event.trigger[1] - event.trigger[0] - 1)
     for event in document.events:
         labels[event.trigger[0]] = FIRST_TYPE + types.index(event.type.casefold())
-    known = cores(document) if document.complete else [(e.trigger[0], e.trigger[0] + 1) for e in document.events]
+    known = (
+        cores(document) if document.complete else [(e.trigger[0], e.trigger[0] + 1) for e in document.events]
+    )
     for core in known:
         yield passage(vocabulary, document, core, max_tokens), labels[core[0] : core[1]]
 

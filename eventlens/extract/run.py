@@ -1,0 +1,102 @@
+"""One whole training run: claim a folder, train, score the best epoch, and write the report."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from eventlens import console, files, hardware
+from eventlens.extract import report, score, store, train
+from eventlens.extract.corpus import Corpus, Split
+from eventlens.extract.model import Model
+from eventlens.extract.recipe import PAPER_ON_WIKIEVENTS, PRESETS, Recipe
+
+FEWEST_STEPS, MOST_EPOCHS = 160, 8  # a small data set gets more epochs than its preset's, up to these
+
+
+def choose_recipe(preset: str, changes: dict[str, Any], corpus: Corpus, events: int) -> Recipe:
+    recipe = PRESETS[preset]
+    if not recipe.paper:
+        wanted = math.ceil(FEWEST_STEPS / math.ceil(events / recipe.batch))
+        changes = {"epochs": max(recipe.epochs, min(wanted, MOST_EPOCHS))} | changes
+    elif corpus.train[0].format == "wikievents":
+        changes = PAPER_ON_WIKIEVENTS | changes
+    return replace(recipe, **changes)
+
+
+def run(
+    corpus: Corpus,
+    preset: str | None,
+    changes: dict[str, Any],
+    out: Path | None,
+    device: str | None,
+    dtype: str | None,
+) -> tuple[dict[str, Any], Path]:
+    """The metrics and the folder. The same call resumes a run that was stopped, and repeats none that ended."""
+    on, precision = hardware.choose(device, dtype)
+    if preset is None:
+        preset = "quick" if on.type == "cpu" else "base"
+        console.note(
+            f"Chose the preset {preset} for this {'CPU' if on.type == 'cpu' else 'GPU'}; --preset picks another."
+        )
+    events = sum(len(document.events) for document in corpus.train)
+    recipe = choose_recipe(preset, changes, corpus, events)
+    request = asdict(recipe) | {"data": corpus.fingerprint(), "dtype": dtype}
+    folder = store.folder_for(
+        request, out, Path("runs", "-".join([corpus.name, preset, *(f"no-{x}" for x in recipe.without)]))
+    )
+    if (folder / "metrics.json").is_file():
+        console.note(f"{folder} already holds this run, finished.")
+        return json.loads((folder / "metrics.json").read_bytes()), folder
+
+    files.writable(folder)
+    where = hardware.describe(on, precision)
+    console.note(
+        f"{recipe.model}: {recipe.epochs} epochs of {events:,} {corpus.name} events ({where}) -> {folder}"
+    )
+    if (folder / store.CHECKPOINT).is_file():
+        model = store.blank(folder).to_empty(device=on)
+    else:
+        model = train.build(recipe, corpus.train, corpus.ontology).to(on)
+        store.describe(folder, request, model)
+    progress = train.Trainer(model, recipe, corpus.train, precision).fit(corpus.held_out["dev"], folder)
+    metrics = {
+        "dataset": corpus.name,
+        "train_events": events,
+        "recipe": asdict(recipe),
+        "hardware": f"{where}, {torch.get_num_threads()} threads",
+        "training_seconds": round(progress.seconds),
+        "history": progress.history,
+        "best_epoch": max(reversed(progress.history), key=lambda entry: entry["dev_f1"])["epoch"],
+    }
+
+    model = store.load(folder, on, precision)  # scored exactly as users will load it
+    for name, split in corpus.held_out.items():
+        found = list(
+            tqdm(model.predict(split.events), desc=name, total=len(split.events), unit="event", leave=False)
+        )
+        score.write_predictions(folder / f"{name}.predictions.jsonl", found)
+        metrics[name] = score.score(split, {event.key: event.arguments for event in found}) | from_text(
+            model, split
+        )
+    report.write(folder / "report.html", model, metrics, name, split, found)
+    files.write_json(folder / "metrics.json", metrics)  # last: it marks the run as finished
+    (folder / store.CHECKPOINT).unlink()
+    return metrics, folder
+
+
+def from_text(model: Model, split: Split) -> dict[str, Any]:
+    """Scores with nothing given but the words, on the documents whose events are all labelled."""
+    documents = [document for document in split.documents if document.complete]
+    if "trigger" not in model.thresholds or not documents:
+        return {}
+    triggers = [
+        (document, event)
+        for document, event, _ in model.find_triggers(documents, model.thresholds["trigger"])
+    ]
+    found = zip((document for document, _ in triggers), model.predict(triggers), strict=True)
+    return score.score_events(((d, event) for d in documents for event in d.events), found)

@@ -1,0 +1,168 @@
+"""From plain text to events, in the text's own character offsets.
+
+from eventlens.extract.text import Extractor
+extractor = Extractor("runs/sample-quick")
+events = extractor("Police arrested Ana Reyes in Dover.")
+"""
+
+import bisect
+import difflib
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import data
+import pos_tags
+from eventlens import files, hardware, pages, sentences
+from eventlens.extract import explain, store
+
+INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+# WikiEvents splits at every mark: "U.S." is four words. Accents and soft hyphens stay inside theirs.
+WORD = re.compile(rf"\w[\w\u0300-\u036f\u00ad]*|[^\w\s{INVISIBLE}]")
+
+
+@dataclass(frozen=True)
+class Trigger:
+    text: str
+    start: int
+    end: int  # exclusive
+
+
+@dataclass(frozen=True)
+class Argument:
+    role: str
+    text: str
+    start: int
+    end: int
+    score: float  # between 0 and 1
+
+
+@dataclass(frozen=True)
+class Event:
+    type: str
+    trigger: Trigger
+    arguments: list[Argument]
+
+
+@dataclass
+class Reading:
+    """A text, split as the training data was, and its events in word indices."""
+
+    text: str
+    offsets: list[data.Span]  # of each word, in characters
+    document: data.Document
+
+    def quote(self, span: data.Span) -> tuple[str, int, int]:
+        start, end = self.offsets[span[0]][0], self.offsets[span[1] - 1][1]
+        return self.text[start:end], start, end
+
+    @property
+    def events(self) -> list[Event]:
+        return [
+            Event(
+                event.type,
+                Trigger(*self.quote(event.trigger)),
+                [Argument(a.role, *self.quote(a.span), round(a.score, 4)) for a in event.arguments],
+            )
+            for event in self.document.events
+        ]
+
+
+def split(text: str, format: str) -> Reading:
+    if len(text) > files.MAX_TEXT_BYTES:
+        raise ValueError(f"The text is over the limit of {files.MAX_TEXT_BYTES:,} characters. Split it.")
+    offsets = pos_tags.split(text) if format == "rams" else [match.span() for match in WORD.finditer(text)]
+    offsets = [(start, end) for start, end in offsets if text[start:end].strip(INVISIBLE)]
+    words = data.words_of([text[start:end].replace("\u00ad", "") for start, end in offsets])
+    chunks = list(re.finditer(r"\S+", text))
+    starts = sentences.starts([unicodedata.normalize("NFC", chunk[0]) for chunk in chunks])
+    breaks = [chunks[index].start() for index in starts]
+    sentence = [bisect.bisect_right(breaks, start) for start, _ in offsets]
+    return Reading(text, offsets, data.Document("text", format, words, sentence, []))
+
+
+class Extractor:
+    def __init__(self, run: str | Path, device: str | None = None, dtype: str | None = None) -> None:
+        self.model = store.load(Path(run), *hardware.choose(device, dtype))
+
+    def __call__(self, text: str, trigger: str | None = None, event: str | None = None) -> list[Event]:
+        """The text's events. With `trigger`, one for each place where it stands; with `event`, of that type."""
+        return self.read(text, trigger, event).events
+
+    def read(self, text: str, trigger: str | None = None, event: str | None = None) -> Reading:
+        model, kind = self.model, None if event is None else self.event_type(event)
+        reading = split(text, model.vocabulary.layout.format)
+        document = reading.document
+        if trigger is not None:
+            spans = occurrences(document.words, split(trigger, document.format).document.words)
+            events = (
+                [data.Event("", kind, span) for span in spans]
+                if kind
+                else model.type_triggers(document, spans)
+            )
+        elif "trigger" in model.thresholds:
+            found = model.find_triggers([document], model.thresholds["trigger"])
+            events = [each for _, each, _ in found if kind in (None, each.type)]
+        elif model.paper:
+            raise ValueError(
+                "A run of --preset paper finds no triggers or types. Give --trigger and --event."
+            )
+        else:
+            raise ValueError(
+                "This run cannot find triggers: its training data did not label every event of a document. "
+                "Give the trigger with --trigger, or train on wikievents or sample."
+            )
+        return replace(
+            reading, document=replace(document, events=list(model.predict((document, e) for e in events)))
+        )
+
+    def event_type(self, name: str) -> str:
+        types, wanted = self.model.vocabulary.types, unicodedata.normalize("NFC", name).strip().casefold()
+        if wanted not in types:
+            nearest = [key for key in types if wanted in key] + difflib.get_close_matches(
+                wanted, types, 5, cutoff=0
+            )
+            names = ", ".join(types[key] for key in list(dict.fromkeys(nearest))[:5])
+            raise ValueError(f"This run has no event type {name}. The nearest are: {names}.")
+        return types[wanted]
+
+    def write_page(self, path: Path, readings: dict[str, Reading]) -> None:
+        """Each text with its events, and the clue words behind each argument."""
+        texts = []
+        for name, reading in readings.items():
+            document, events = reading.document, reading.events
+            pieces, at = list[tuple[str, int | None]](), 0
+            for index, trigger in enumerate(event.trigger for event in events):
+                pieces += [
+                    (reading.text[at : trigger.start], None),
+                    (reading.text[max(at, trigger.start) : trigger.end], index),
+                ]
+                at = trigger.end
+            insides = (
+                explain.look(self.model, document, e) if e.arguments else None for e in document.events
+            )
+            clues = [
+                explain.clue_views(document, e, inside)
+                for e, inside in zip(document.events, insides, strict=True)
+            ]
+            pieces.append((reading.text[at:], None))
+            texts.append({"name": name, "pieces": pieces, "events": list(zip(events, clues, strict=True))})
+        pages.write(path, "events.html", texts=texts)
+
+
+def occurrences(words: list[str], trigger: list[str]) -> list[data.Span]:
+    """Where the trigger stands as whole words, in any letter case."""
+    folded, wanted = ([word.casefold().replace("’", "'") for word in side] for side in (words, trigger))
+    spans = [
+        (i, i + len(wanted)) for i in range(len(words)) if wanted and folded[i : i + len(wanted)] == wanted
+    ]
+    if not spans:
+        nearest = difflib.get_close_matches(" ".join(wanted), set(folded), 3)
+        hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+        raise TriggerAbsent(f'The trigger "{" ".join(trigger)}" is not in the text, as whole words.{hint}')
+    return spans
+
+
+class TriggerAbsent(ValueError):
+    pass

@@ -1,0 +1,30 @@
+"""Where sentences start. Line breaks play no part, so a text splits alike however it is wrapped."""
+
+import re
+from collections.abc import Sequence
+
+OPENERS, CLOSERS = "\"'“‘«([", "\"'”’»)]*_"
+TITLES = "Mr Mrs Ms Dr Prof St Mt Ft Gen Lt Col Maj Capt Sgt Cpl Det Adm Gov Sen Rep Rev Pres Supt Insp vs"
+BEFORE_NUMBER = "No Jan Feb Mar Apr Aug Sep Sept Oct Nov Dec"
+# An initial, "U.S." or "p.m." ends a sentence only before a word that names seldom go on with.
+INITIALS = re.compile(r"[A-Z]|(\w\.)+\w|Inc|Co|Corp|Ltd|Jr|Sr|etc")
+STARTERS = re.compile(
+    r"(The|An?|He|She|It|They|We|I|You|But|And|In|On|At|By|This|That|There|Then|When|After)\b(?!\.)"
+)
+
+
+def starts(words: Sequence[str]) -> list[int]:
+    """For the words of text.split(): the index of the first word of each sentence but the first."""
+    return [index for index in range(1, len(words)) if ends_sentence(words[index - 1], words[index])]
+
+
+def ends_sentence(word: str, following: str) -> bool:
+    word, following = word.rstrip(CLOSERS).lstrip(OPENERS), following.lstrip(OPENERS)
+    if not word.endswith((".", "!", "?", "…")) or not following or following[0] in ".!?,;":
+        return False
+    stem = word.removesuffix(".")
+    if following[0].islower():  # "Stop!" she said
+        return False
+    if stem in TITLES.split() or (stem in BEFORE_NUMBER.split() and following[0].isdigit()):
+        return False
+    return not INITIALS.fullmatch(stem) or bool(STARTERS.match(following))
