@@ -13,6 +13,7 @@ import charset_normalizer
 
 SAMPLES = Path(__file__).parent / "samples"
 MAX_TEXT_BYTES = 2**24  # about three million words
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 NOT_TEXT = {
     b"%PDF": "a PDF",
     b"PK\x03\x04": "a Word or zip",
@@ -30,9 +31,11 @@ def encoding_of(path: Path, limit: int) -> str:
     for start, kind in NOT_TEXT.items():
         if raw.startswith(start):
             raise ValueError(f"{path} is {kind} file. Save it as plain text.")
-    match = charset_normalizer.from_bytes(
-        raw, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
-    ).best()
+    # The first encoding that fits. Left to judge how tidy the text looks, the library misreads short UTF-8.
+    fits = charset_normalizer.from_bytes(
+        raw, cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False
+    )
+    match = min(fits, key=lambda fit: ENCODINGS.index(fit.encoding), default=None)
     if match is None or "\0" in str(match):
         raise ValueError(f"{path} is binary, or in an unknown encoding. Save it as UTF-8 text.")
     if not re.search(r"[^\s\ufeff]", str(match)):

@@ -52,8 +52,12 @@ def universal_tag(token: Any) -> str:
 
 
 def read_text(path: Path) -> str:
-    raw = path.read_bytes()
-    match = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    """As eventlens/files.py decodes, which this package may not import."""
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    fits = charset_normalizer.from_bytes(
+        path.read_bytes(), cp_isolation=encodings, threshold=100, preemptive_behaviour=False
+    )
+    match = min(fits, key=lambda fit: encodings.index(fit.encoding), default=None)
     if match is None:
         raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
     if not str(match).strip():

@@ -49,6 +49,8 @@ def lessons(
     vocabulary: Vocabulary, document: Document, max_tokens: int
 ) -> Iterator[tuple[Passage, list[int]]]:
     """The passages that a training document gives, each with its words' classes."""
+    if not document.events:  # more likely never labelled than free of events; WikiEvents has several
+        return
     types = list(vocabulary.types)
     labels = [NONE] * len(document.words)
     for event in document.events:

@@ -14,7 +14,7 @@ EXAMPLES = """examples:
   %(prog)s --probe                             on the six bundled stories
   %(prog)s --probe stories/ --reply generate --align ids    as the authors ran it
   %(prog)s --analyse probes/story-1a2b3c       the tests again, from saved arrays
-  %(prog)s --segment story.txt --strength 1.5  fewer, larger events
+  %(prog)s --segment story.txt --strength 1    fewer, larger events
   %(prog)s --prompt "What is an event?"
 """
 LONGEST_SENTENCE = 300  # words; a text that is one longer "sentence" has lost its punctuation

@@ -5,6 +5,7 @@ score of a gap is log P(line break, the next words) - log P(space, the same word
 """
 
 import bisect
+import math
 import statistics
 from dataclasses import dataclass
 from itertools import accumulate
@@ -105,19 +106,20 @@ def gap_scores(model: llama.Llama, tokenizer: llama.Tokenizer, words: list[str])
     return dict(sorted(scores.items()))
 
 
-def strengths(scores: dict[int, float]) -> dict[int, float]:
-    """Each gap's score in standard deviations from the story's mean, so that models and stories compare."""
-    mean, spread = (
-        (statistics.fmean(scores.values()), statistics.pstdev(scores.values())) if scores else (0, 0)
-    )
-    return {word: (score - mean) / (spread or 1) for word, score in scores.items()}
-
-
 def boundaries(
     model: llama.Llama, tokenizer: llama.Tokenizer, words: list[str], least: float
 ) -> dict[int, float]:
-    """The first word of each event after the first -> the strength of that boundary, which is over `least`."""
-    return {word: z for word, z in strengths(gap_scores(model, tokenizer, words)).items() if z > least}
+    """The first word of each event after the first -> the strength of that boundary.
+
+    Strength is a gap's score in standard deviations above the story's mean, so that models and stories
+    compare. A boundary is a gap that is stronger than `least` and than the gaps on both sides of it.
+    """
+    scores = gap_scores(model, tokenizer, words)
+    if len(scores) < 2:
+        return {}
+    mean, spread = statistics.fmean(scores.values()), statistics.pstdev(scores.values()) or 1
+    z = [-math.inf, *((score - mean) / spread for score in scores.values()), -math.inf]
+    return {word: z[i] for i, word in enumerate(scores, start=1) if z[i] > max(least, z[i - 1], z[i + 1])}
 
 
 def events(words: list[str], starts: list[int]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from eventlens import files
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STRENGTH = 1.0  # the least strength of a boundary, in standard deviations; docs/probe.md says why
+STRENGTH = 0.5  # the least strength of a boundary, in standard deviations; docs/probe.md says why
 CONDITIONS = {"seg": "segmentation", "noseg": "control"}  # the study's folder names, and ours
 
 # Section 2.3 of the study, word for word.

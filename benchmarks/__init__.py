@@ -1,0 +1,1 @@
+"""This project beside the papers' procedures on transformers: python -m benchmarks --help"""

@@ -1,0 +1,71 @@
+"""Time this project and its baselines one after the other, and print the ratios and the peak memory."""
+
+import argparse
+import json
+import subprocess
+import sys
+from functools import cache
+
+from eventlens import console, files
+
+HALF, FULL = "bfloat16", "float32"
+ROWS = [  # the work; our side and precision; the baseline's; the ratio aimed for
+    ("rams-predict", "ours", HALF, "plain", FULL, 6),
+    ("rams-predict", "ours", HALF, "plain", HALF, 2),
+    ("rams-predict", "ours", FULL, "plain", FULL, 1),
+    ("rams-train", "ours", HALF, "plain", FULL, 5),
+    ("rams-train", "ours", HALF, "plain", HALF, 2),
+    ("rams-train", "ours", FULL, "plain", FULL, 1),
+    ("wikievents-predict", "ours", HALF, "plain", FULL, 12),
+    ("probe", "replay", HALF, "study", HALF, 15),
+    ("probe", "generate", HALF, "study", HALF, 8),
+    ("probe", "generate", HALF, "lookup", HALF, 3),
+    ("probe", "replay", FULL, "lookup", FULL, 1),
+    ("long-probe", "replay", HALF, "lookup", HALF, 10),  # of memory, not time
+    *(
+        (work, "ours", dtype, "transformers", dtype, 1)
+        for work in ("bert-forward", "llama-forward", "llama-generate")
+        for dtype in (FULL, HALF)
+    ),
+]
+
+
+@cache
+def measure(*job: str) -> dict[str, float]:
+    done = subprocess.run([sys.executable, "-m", "benchmarks.jobs", *job], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    result = json.loads(done.stdout.splitlines()[-1])
+    console.note(f"{' '.join(job[:3])}: {result['units']} events or tokens in {result['seconds']:.2f} s")
+    return result
+
+
+def main() -> None:
+    works = list(dict.fromkeys(row[0] for row in ROWS))
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=works, default=works, metavar="WORK", help=" ".join(works)
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--story", default=str(files.SAMPLES / "stories/story.txt"), help="for the probe")
+    args = parser.parse_args()
+    table = [
+        ["Work", "ours", "baseline", "ours, s", "baseline, s", "ratio", "aim", "ours, MB", "baseline, MB"]
+    ]
+    for work, side, dtype, other, other_dtype, aim in (row for row in ROWS if row[0] in args.only):
+        ours, theirs = (
+            measure(work, *how, args.device, args.story) for how in [(side, dtype), (other, other_dtype)]
+        )
+        compared, memory = ("growth", "growth") if work == "long-probe" else ("seconds", "peak")
+        cells = [
+            work + ", memory past the weights" * (memory == "growth"),
+            f"{side} {dtype}",
+            f"{other} {other_dtype}",
+        ]
+        cells += [f"{x:.2f}" for x in (ours["seconds"], theirs["seconds"], theirs[compared] / ours[compared])]
+        table.append([*cells, str(aim), f"{ours[memory]:.0f}", f"{theirs[memory]:.0f}"])
+    print(console.table(table))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+import transformers
+
+import bert
+from eventlens.extract import cli as extract_cli
+from eventlens.probe import cli as probe_cli
+
+ROOT = Path(__file__).parent.parent
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = (
+    "Ann woke at 7. She didn’t eat. Later, at the café, Bo paid for 12 teas! They left. Night fell slowly."
+)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def shake(model):
+    """transformers starts biases at zero, norms at one and attention flat, which would hide mistakes."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.15 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def tiny_encoder(folder, kind="BertModel", **changes):
+    torch.manual_seed(0)
+    sizes = dict(
+        vocab_size=99, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4
+    )
+    model_class = getattr(transformers, kind)
+    model = shake(model_class(model_class.config_class(**sizes | changes, attn_implementation="eager")))
+    model.save_pretrained(folder)
+    return model
+
+
+def tiny_llama(folder, shard="1GB", **changes):
+    torch.manual_seed(0)
+    sizes = dict(
+        vocab_size=99, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4
+    )
+    config = transformers.LlamaConfig(
+        **sizes | {"num_key_value_heads": 2} | changes, attn_implementation="eager"
+    )
+    model = shake(transformers.LlamaForCausalLM(config))
+    model.save_pretrained(folder, max_shard_size=shard)
+    return model
+
+
+def edit_json(path, **changes):
+    """A value of None removes its key."""
+    edited = json.loads(path.read_bytes()) | changes
+    path.write_text(json.dumps({key: value for key, value in edited.items() if value is not None}))
+
+
+def write_lines(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), encoding="utf-8")
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def rams_record(key="a", filler=0):
+    sentences = [
+        ["so"] * filler + ["Zoë", "met", "Bo", "Li", "."],
+        ["It", "was", "in", "Oslo", ",", "Norway", "."],
+    ]
+    trigger = [filler + 1] * 2
+    links = [([filler, filler], "evt001arg01host"), ([filler + 2, filler + 3], "evt001arg02guest")]
+    links.append(([filler + 8] * 2, "evt001arg03place"))
+    return {
+        "doc_key": key,
+        "sentences": sentences,
+        "evt_triggers": [[*trigger, [["contact.meet.n/a", 1.0]]]],
+        "gold_evt_links": [[trigger, span, role] for span, role in links],
+    }
+
+
+def rams_folder(folder):
+    for split in ("train", "dev", "test"):
+        write_lines(folder / f"{split}.jsonlines", [rams_record(f"{split}{i}", i) for i in range(4)])
+    return folder
+
+
+def assert_close(ours, theirs):
+    """Within 1e-4, relative to the largest value where that is over one."""
+    assert ours.shape == theirs.shape
+    assert (ours - theirs).abs().max() <= 1e-4 * max(1, theirs.abs().max())
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("data.cache", lambda: tmp_path / "cache")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("EVENTLENS_DATA"):
+        pytest.skip("EVENTLENS_DATA does not name the folder of real data")
+    return Path(os.environ["EVENTLENS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """Random weights under MiniLM's real tokenizer."""
+    folder = tmp_path_factory.mktemp("encoder")
+    tiny_encoder(folder, vocab_size=30522, max_position_embeddings=128)
+    shutil.copyfile(bert.fetch(MINILM, "tokenizer.json"), folder / "tokenizer.json")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """Random weights under SmolLM2's real tokenizer."""
+    folder = tmp_path_factory.mktemp("llama")
+    tiny_llama(folder, vocab_size=49152, max_position_embeddings=4096)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(bert.fetch(SMOL, file), folder / file)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sample_run(tmp_path_factory):
+    """The README's first run, a little shorter."""
+    folder = tmp_path_factory.mktemp("sample") / "run"
+    assert (
+        extract_cli.main(["--dataset", "sample", "--preset", "quick", "--epochs", "5", "--out", str(folder)])
+        == 0
+    )
+    return folder
+
+
+class Command:
+    def __init__(self, main, capsys):
+        self.main, self.capsys = main, capsys
+
+    def run(self, args, expected):
+        self.capsys.readouterr()
+        try:
+            status = self.main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        self.out, self.err = self.capsys.readouterr()
+        assert status == expected, self.err
+
+    def __call__(self, *args):
+        self.run([*args, "--json"], 0)
+        return json.loads(self.out)
+
+    def text(self, *args):
+        self.run(args, 0)
+        return self.out
+
+    def refuses(self, *args):
+        self.run(args, 2)
+        assert not self.out
+        return self.err
+
+
+@pytest.fixture
+def scprg_py(capsys):
+    return Command(extract_cli.main, capsys)
+
+
+@pytest.fixture
+def llama_py(capsys):
+    return Command(probe_cli.main, capsys)
+
+
+@pytest.fixture
+def story(tmp_path):
+    (tmp_path / "tale.txt").write_text(STORY, encoding="utf-8")
+    return tmp_path / "tale.txt"

@@ -1,0 +1,178 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import xml.etree.ElementTree as xml
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from conftest import ROOT, edit_json, rams_folder, rams_record, read_lines, write_lines
+
+from eventlens import files
+from eventlens.extract import explain, train
+
+
+@pytest.fixture
+def small(encoder):
+    return ["--dataset", "sample", "--model", encoder, "--limit", 40, "--device", "cpu"]
+
+
+def weights(folder):
+    return safetensors.torch.load_file(Path(folder, "model.safetensors"))
+
+
+def test_the_sample_run_learns_and_its_files_agree(scprg_py, sample_run):
+    metrics = json.loads((sample_run / "metrics.json").read_bytes())
+    assert metrics["test"]["span"]["f1"] > 60 and metrics["test"]["trigger"]["f1"] > 80
+    scored = scprg_py("--dataset", "sample", "--score", sample_run / "test.predictions.jsonl")
+    assert scored["span"] == metrics["test"]["span"] and scored["head"] == metrics["test"]["head"]
+    printed = scprg_py.text("--dataset", "sample", "--preset", "quick", "--epochs", 5, "--out", sample_run)
+    assert "held-out item (model-written" in printed and "already holds" in scprg_py.err
+
+
+def test_the_report_has_every_figure_and_needs_nothing_else(sample_run):
+    page = (sample_run / "report.html").read_text("utf-8")
+    assert all(f"(Fig. {number}" in page for number in (2, 4, 5, 6, 7)) and "Not drawn" not in page
+    assert "<script" not in page and 'src="' not in page
+    drawn = [xml.fromstring("<svg" + part.split("</svg>")[0] + "</svg>") for part in page.split("<svg")[1:]]
+    assert len(drawn) == 11 and "nan" not in "".join(str(e.attrib) for svg in drawn for e in svg.iter())
+
+
+def test_predictions_ignore_gold_and_a_moved_run_needs_no_network(
+    scprg_py, sample_run, tmp_path, monkeypatch
+):
+    records = read_lines(files.SAMPLES / "news/test.jsonl")
+    for record in records:
+        del record["entity_mentions"]
+        for event in record["event_mentions"]:
+            event["arguments"], event["event_type"] = [], event["event_type"].upper()
+    monkeypatch.delattr("bert.fetch")
+    moved = shutil.copytree(sample_run, tmp_path / "moved é")
+    scprg_py(
+        "--checkpoint", moved, "--predict", write_lines(tmp_path / "bare.jsonl", records), "--out", "out"
+    )
+    found = read_lines(tmp_path / "out/predictions.jsonl")
+    assert found == read_lines(sample_run / "test.predictions.jsonl")
+    assert sum(len(line["predictions"][0]) - 1 for line in found) > 50
+
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys, safetensors.torch
+from eventlens.extract import cli, train
+train.SAVE_EVERY, save, calls = 0, safetensors.torch.save_file, []
+def dying(tensors, path, notes):
+    save(tensors, path, notes)
+    calls.append(path)
+    if len(calls) == 6:
+        os.truncate(path, 100)
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+safetensors.torch.save_file = dying
+cli.main(sys.argv[1:])
+"""
+
+
+def test_a_killed_run_resumes_to_the_same_weights(scprg_py, small, monkeypatch):
+    args = [*map(str, small), "--epochs", "3"]
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, *args, "--out", "broken"]
+    assert subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode not in (0, 1, 2)
+    whole = scprg_py(*args, "--out", "whole")
+    monkeypatch.delattr("bert.fetch")  # resuming needs nothing outside the folder
+    resumed = scprg_py(*args, "--out", "broken")
+    assert "Resuming at step 4 of 9" in scprg_py.err
+    assert resumed["history"] == whole["history"] and resumed["best_epoch"] > 1
+    torch.testing.assert_close(weights("broken"), weights("whole"), atol=0, rtol=0)
+    assert sorted(os.listdir("broken")) == sorted(os.listdir("whole"))
+
+
+@pytest.mark.parametrize("fault", ["disk", "ctrl-c"])
+def test_a_full_disk_or_ctrl_c_leaves_the_last_checkpoint(scprg_py, small, monkeypatch, fault):
+    save, calls = safetensors.torch.save_file, []
+
+    def failing(tensors, path, notes):
+        calls.append(path)
+        if len(calls) == 2:
+            path.write_bytes(b"half")
+            if fault == "ctrl-c":
+                signal.raise_signal(signal.SIGINT)
+            raise safetensors.SafetensorError("No space left on device")
+        save(tensors, path, notes)
+
+    monkeypatch.setattr(train, "SAVE_EVERY", 0)
+    monkeypatch.setattr(safetensors.torch, "save_file", failing)
+    scprg_py.run([*small, "--epochs", 1], 2 if fault == "disk" else 130)
+    assert "same command" in scprg_py.err
+    scprg_py(*small, "--epochs", 1)
+    assert "Resuming at step 1 " in scprg_py.err
+
+
+def test_no_run_overwrites_another(scprg_py, small, story):
+    args = [*small, "--epochs", 1]
+    first = scprg_py(*args)["folder"]
+    assert "preset quick" in scprg_py.err
+    before = {path: path.read_bytes() for path in Path(first).iterdir()}
+    assert scprg_py(*args, "--seed", 1)["folder"] == first + "-2"
+    assert "differs in seed" in scprg_py.refuses(*args, "--seed", 1, "--out", first)
+    assert "differs in data" in scprg_py.refuses(*args, "--limit", 30, "--out", first)
+    assert "other files" in scprg_py.refuses(*args, "--out", story.parent)
+    assert "Cannot write" in scprg_py.refuses(*args, "--out", story / "run")
+    assert {path: path.read_bytes() for path in Path(first).iterdir()} == before
+    edit_json(Path(first, "run.json"), format=2)
+    assert "Upgrade eventlens" in scprg_py.refuses("--checkpoint", first, "--text", "Hello")
+    assert "Upgrade eventlens" in scprg_py.refuses(*args, "--out", first)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--preset paper",
+        "--preset base",
+        "--preset large",
+        "--pooling softmax",
+        "--dtype float32",
+        "--dtype bfloat16",
+    ]
+    + [f"--without {parts}" for parts in ("stcp", "rlig", "ase", "stcp rlig", "stcp rlig ase")],
+)
+def test_every_preset_and_ablation_lowers_its_loss(scprg_py, encoder, tmp_path, options):
+    folder = rams_folder(tmp_path / "own")
+    history = scprg_py("--dataset", folder, "--model", encoder, "--epochs", 8, *options.split())["history"]
+    assert history[-1]["loss"] < history[0]["loss"]
+
+
+def test_a_rams_run_predicts_types_and_asks_for_the_trigger(scprg_py, encoder, tmp_path):
+    folder = rams_folder(tmp_path / "own")
+    unseen = json.loads(json.dumps(rams_record("new")).replace("contact.meet", "life.die"))
+    write_lines(folder / "test.jsonlines", [rams_record(filler=3000), unseen])
+    metrics = scprg_py("--dataset", folder, "--model", encoder, "--epochs", 1, "--out", "run")
+    assert metrics["test"]["span"]["gold"] == 6 and "trigger" not in metrics["test"]
+    assert "--trigger" in scprg_py.refuses("--checkpoint", "run", "--text", "Al met Bo.")
+    (event,) = scprg_py("--checkpoint", "run", "--text", "Al didn't meet Bo.", "--trigger", "did")["events"]
+    assert event["type"] == "contact.meet.n/a"
+    other = write_lines(tmp_path / "other.jsonl", [unseen])
+    assert "none of the event types" in scprg_py.refuses("--checkpoint", "run", "--predict", other)
+
+
+def test_the_paper_preset_is_the_paper(scprg_py, small):
+    recipe = scprg_py(*small, "--preset", "paper", "--epochs", 1, "--out", "run")["recipe"]
+    assert [recipe[key] for key in ("batch", "rate", "head_rate", "warmup", "dropout")] == [
+        8,
+        3e-5,
+        1e-4,
+        0.05,
+        0.1,
+    ]
+    assert all(name.startswith("scprg.") for name in weights("run"))
+    assert "--event" in scprg_py.refuses("--checkpoint", "run", "--text", "Al met Bo.", "--trigger", "met")
+
+
+def test_tsne_keeps_clusters_apart():
+    random = np.random.default_rng(0)
+    labels = np.arange(60) % 3
+    points = explain.tsne(3 * random.normal(size=(3, 20))[labels] + random.normal(size=(60, 20)))
+    nearest = np.linalg.norm(points[:, None] - points, axis=-1).argsort(1)[:, 1:10]
+    assert (labels[nearest] == labels[:, None]).all()
