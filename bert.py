@@ -267,17 +267,21 @@ def fetch(name: str | Path, file: str) -> Path:
         if not Path(name, file).is_file():
             raise absent
         return Path(name, file)
+    access = f"ask for access at https://huggingface.co/{name} and run `hf auth login`"
     try:
         cached = hub.try_to_load_from_cache(str(name), file)
         if cached is None:
             cached = hub.hf_hub_download(str(name), file)
     except hub.errors.RemoteEntryNotFoundError:
         raise absent from None
-    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError, hub.errors.HFValidationError):
+    except hub.errors.GatedRepoError:
+        raise PermissionError(f"{name} is gated. To use it, {access}.") from None
+    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
+        raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
+    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError):
         raise FileNotFoundError(
-            f"{name} is not a folder, and huggingface.co did not give its {file}. Check the spelling and the "
-            f"network. If the model is gated, ask for access at https://huggingface.co/{name} and run "
-            "`hf auth login`."
+            f"{name} is not cached, and huggingface.co did not answer or refused. Check the network and "
+            f"the spelling. If the model is gated, {access}."
         ) from None
     if not isinstance(cached, str):  # the cache remembers that the model has no such file
         raise absent

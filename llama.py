@@ -95,8 +95,8 @@ class Output:
     attention: list[Tensor]  # [B, H, query, key] for each layer asked for
 
 
-# Sees attention a block of n queries at a time, so that nobody has to keep it all. It is called with the
-# layer, the index of the block's first query, its weights [B, H, n, keys so far] and their output [B, H, n, E].
+# Sees attention a block of n queries at a time, so that nobody has to keep it all. It is given the layer,
+# the index of the block's first query, its weights [B, H, n, keys so far] and their output [B, H, n, E].
 Watch = Callable[[int, int, Tensor, Tensor], None]
 BLOCK = 128
 
@@ -162,7 +162,7 @@ def attend(
     A query sees the keys up to itself, or those of them that are `visible` [T, K].
     """
     (B, H, T, E), (G, K) = q.shape, k.shape[1:3]
-    # The fused kernel never forms the weights. It is the faster one, except on many bfloat16 queries on a CPU.
+    # The fused kernel never forms the weights. It is faster, except for many bfloat16 queries on a CPU.
     if watch is None and not (q.is_cpu and q.dtype == torch.bfloat16 and T > 1):
         if visible is None and 1 < T < K:
             visible = torch.ones(T, K, dtype=torch.bool, device=q.device).tril(K - T)
@@ -332,7 +332,8 @@ class Llama(nn.Module):
         cls, name: str | Path, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
     ) -> Self:
         """Load a hub model or a folder, one tensor at a time, so that only one copy is ever held."""
-        config, homes = Config.from_pretrained(name), {}
+        config = Config.from_pretrained(name)
+        homes: dict[str, tuple[Path, list[int]]] = {}  # each tensor's file and shape
         for path in weight_files(name):
             try:
                 with safetensors.safe_open(path, "pt") as file:
@@ -376,9 +377,9 @@ class Drafter:
     def propose(self, room: int) -> list[int]:
         tokens = self.tokens
         for index in range(self.indexed, len(tokens)):
-            self.after |= {tuple(tokens[index - n : index]): index for n in (1, 2, 4, 8) if n <= index}
+            self.after |= {tuple(tokens[index - n : index]): index for n in (2, 4, 8) if n <= index}
         self.indexed = len(tokens)
-        source = next(filter(None, (self.after.get(tuple(tokens[-n:])) for n in (8, 4, 2, 1))), None)
+        source = next(filter(None, (self.after.get(tuple(tokens[-n:])) for n in (8, 4, 2))), None)
         if source is None:
             return []
         matched = 1  # the longer the text has been a copy, the more of it is worth drafting
@@ -436,7 +437,7 @@ class Tokenizer:
         return self.tokens(self.defuse(text), start_token)
 
     def chat(self, messages: Sequence[dict[str, str]]) -> tuple[str, Tokens]:
-        """A conversation as the checkpoint's own template writes it, ready for the reply: its text and tokens."""
+        """The text and tokens of a conversation in the checkpoint's own template, up to the reply."""
         defused = [message | {"content": self.defuse(message["content"])} for message in messages]
         try:
             text = self.template.render(messages=defused, add_generation_prompt=True, **self.named)
@@ -462,7 +463,7 @@ class Tokenizer:
         ids = optional_json(self.name, "generation_config.json").get("eos_token_id")
         ids = read_json(fetch(self.name, "config.json")).get("eos_token_id") if ids is None else ids
         last = self.backend.token_to_id(self.named.get("eos_token", ""))
-        return {*(ids if isinstance(ids, list) else [ids]), last} - {None}
+        return {token for token in [*(ids if isinstance(ids, list) else [ids]), last] if token is not None}
 
     @cached_property
     def template(self) -> jinja2.Template:
@@ -517,17 +518,21 @@ def fetch(name: str | Path, file: str) -> Path:
         if not Path(name, file).is_file():
             raise absent
         return Path(name, file)
+    access = f"ask for access at https://huggingface.co/{name} and run `hf auth login`"
     try:
         cached = hub.try_to_load_from_cache(str(name), file)
         if cached is None:
             cached = hub.hf_hub_download(str(name), file)
     except hub.errors.RemoteEntryNotFoundError:
         raise absent from None
-    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError, hub.errors.HFValidationError):
+    except hub.errors.GatedRepoError:
+        raise PermissionError(f"{name} is gated. To use it, {access}.") from None
+    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
+        raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
+    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError):
         raise FileNotFoundError(
-            f"{name} is not a folder, and huggingface.co did not give its {file}. Check the spelling and the "
-            f"network. If the model is gated, ask for access at https://huggingface.co/{name} and run "
-            "`hf auth login`."
+            f"{name} is not cached, and huggingface.co did not answer or refused. Check the network and "
+            f"the spelling. If the model is gated, {access}."
         ) from None
     if not isinstance(cached, str):  # the cache remembers that the model has no such file
         raise absent

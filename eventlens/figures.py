@@ -89,9 +89,11 @@ class Figure:
     def __html__(self) -> str:
         width, height = self.left + self.width + self.right, TOP + self.height + self.bottom
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" font-family="sans-serif" '
-            f'viewBox="{-self.left:.0f} {-TOP} {width:.0f} {height:.0f}" role="img" aria-label="{html.escape(self.title)}">'
-            f'{"".join(self.parts)}<rect width="{self.width}" height="{self.height}" fill="none" stroke="#888"/></svg>'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
+            f'viewBox="{-self.left:.0f} {-TOP} {width:.0f} {height:.0f}" font-family="sans-serif" role="img">'
+            f'<rect x="{-self.left:.0f}" y="{-TOP}" width="100%" height="100%" fill="#fff"/>'
+            f"{''.join(self.parts)}"
+            f'<rect width="{self.width}" height="{self.height}" fill="none" stroke="#888"/></svg>'
         )
 
     @property

@@ -8,7 +8,6 @@ import torch
 
 def choose(device: str | None = None, dtype: str | None = None) -> tuple[torch.device, torch.dtype]:
     """What was asked for, or else a CUDA GPU if there is one, and bfloat16 where the hardware has it."""
-    torch.set_flush_denormal(True)  # attention weights get tiny, and a CPU is very slow on subnormal numbers
     keep_freed_memory()
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

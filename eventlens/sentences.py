@@ -15,6 +15,8 @@ STARTERS = re.compile(
 
 def starts(words: Sequence[str]) -> list[int]:
     """For the words of text.split(): the index of the first word of each sentence but the first."""
+    if all(word == word.lower() for word in words):  # typed without capitals, so they are no evidence
+        words = [word.title() for word in words]
     return [index for index in range(1, len(words)) if ends_sentence(words[index - 1], words[index])]
 
 

@@ -48,10 +48,11 @@ def test_three_files_work_alone(tmp_path, encoder, chat_model):
     code = f"""import bert, llama, stats, torch
 ids = torch.tensor([[5, 6]])
 print(*bert.Bert.from_pretrained({str(encoder)!r})(ids).hidden.shape)
-print(*llama.Llama.from_pretrained({str(chat_model)!r})(ids).logits.shape, stats.wilcoxon([1, 2], [0, 0]).pvalue)
+print(*llama.Llama.from_pretrained({str(chat_model)!r})(ids).logits.shape)
+print(stats.wilcoxon([1, 2], [0, 0]).pvalue)
 print(bert.__file__)"""
     printed = python("-c", code, PYTHONPATH="").stdout.decode().splitlines()
-    assert printed == ["1 2 32", "1 2 49152 0.5", str(tmp_path / "bert.py")]
+    assert printed == ["1 2 32", "1 2 49152", "0.5", str(tmp_path / "bert.py")]
 
 
 def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story, sample_run):
@@ -108,8 +109,8 @@ def test_gated_misspelt_and_unreachable_models(tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         for name, offline, message in [
-            ("some/gated", "0", b"ask for access at https://huggingface.co/some/gated"),
-            ("some/misspelt", "0", b"spelling"),
+            ("some/gated", "0", b"is gated. To use it, ask for access at https://huggingface.co/some"),
+            ("some/misspelt", "0", b"no public model. Check the spelling"),
             (SMOL, "1", b"network"),
         ]:
             done = python(ROOT / "llama.py", "--prompt", "Hi", "--model", name, HF_HUB_OFFLINE=offline, **hub)

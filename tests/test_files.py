@@ -96,6 +96,7 @@ def test_nothing_printed_can_drive_the_terminal(text):
     [
         "Dr. Li met Mrs. Roe on Jan. 5. | They left.",
         "“Stop!” she said. | “Why?” | Nobody knew… | 3 men ran.",
+        "she met dr. li. | “why?” | he left.",
         "J. K. Lee joined the U.S. Army at 9 a.m. | He quit.",
     ],
 )

@@ -24,7 +24,8 @@ RECIPE = ["model", "epochs", "seed", "without", "pooling", "context"]
 
 def make_parser() -> console.Parser:
     parser = console.Parser(
-        "%(prog)s (--dataset NAME [--score FILE] | --checkpoint RUN (--text TEXT | --predict FILE ...)) [options]",
+        "%(prog)s --dataset NAME [--score FILE] [options]\n"
+        "       %(prog)s --checkpoint RUN (--text TEXT | --predict FILE ...) [options]",
         "SCPRG finds who did what to whom in a document.",
         EXAMPLES,
     )
@@ -94,7 +95,8 @@ def note_missing_heads(corpus: Corpus, splits: Sequence[Split]) -> None:
     if any(split.parents is None for split in splits):
         console.note(
             "Head F1 is left out: it needs a parse of these documents. With spaCy installed, run\n"
-            f"  python -m pos_tags.precompute heads DEV_FILE TEST_FILE\non the files in {corpus.folder}, then --score."
+            "  python -m pos_tags.precompute heads DEV_FILE TEST_FILE\n"
+            f"on the files in {corpus.folder}, then --score."
         )
 
 
@@ -117,16 +119,19 @@ def train(args: argparse.Namespace) -> None:
 
 
 def held_out_example(split: Split, predictions: score.Predictions) -> str:
-    """The first event for which anything was found, right or wrong, with the sentences around it."""
-    document, event = next(((d, e) for d, e in split.events if predictions[e.key]), split.events[0])
-    words, sentence = document.words, document.sentence
-    lines = [
-        " ".join(
-            word for word, s in zip(words, sentence, strict=True) if abs(s - sentence[event.trigger[0]]) <= 2
+    """The first sentences in which anything was found: their events, and what is right, wrong or missed."""
+    document, first = next(((d, e) for d, e in split.events if predictions[e.key]), split.events[0])
+    words, here = document.words, document.sentence[first.trigger[0]]
+    near = [index for index, sentence in enumerate(document.sentence) if abs(sentence - here) <= 2]
+    lines = [" ".join(words[index] for index in near)]
+    for event in (event for event in document.events if event.trigger[0] in near):
+        lines.append(f'{event.type}: "{" ".join(words[slice(*event.trigger)])}"')
+        gold, found = (
+            {(a.span, a.role.casefold()) for a in side} for side in (event.arguments, predictions[event.key])
         )
-    ]
-    lines.append(f'{event.type}: "{" ".join(words[slice(*event.trigger)])}"')
-    lines += [f"  {a.role:<14} {' '.join(words[slice(*a.span)])}" for a in predictions[event.key]]
+        for span, role in sorted(gold | found):
+            verdict = "missed" if (span, role) not in found else "right" if (span, role) in gold else "wrong"
+            lines.append(f"  {verdict:<7} {role:<14} {' '.join(words[slice(*span)])}")
     return "\n".join(lines)
 
 
@@ -141,9 +146,7 @@ def score_file(args: argparse.Namespace) -> None:
     split = splits[name]
     predictions = score.read_predictions(args.score, split)
     if missing := len(split.events) - len(predictions):
-        console.note(
-            f"{missing} of the {len(split.events)} {name} events have no line. Their arguments count as misses."
-        )
+        console.note(f"{missing} of the {len(split.events)} {name} events have no line, and count as missed.")
     note_missing_heads(corpus, [split])
     scores = score.score(split, predictions)
     tables = [

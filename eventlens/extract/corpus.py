@@ -41,7 +41,8 @@ class Corpus:
         elif dataset.lower() == "sample":
             self.name, self.folder = "sample", files.SAMPLES / "news"
         else:
-            self.name = Path(dataset).resolve().name
+            name = Path(dataset).resolve().name
+            self.name = f"own-{name}" if name in ("sample", *data.DOWNLOADS) else name
             self.folder = data.find(self.name, Path(dataset))
 
     def has(self, split: str) -> bool:

@@ -41,7 +41,7 @@ def write(
         ),
         (
             "Arguments with and without role guidance (Fig. 7)",
-            "Gold arguments of the commonest roles, as the mean of their words and as the fused vector of Eq. 5.",
+            "Gold arguments of the commonest roles: the mean of their words, and the fused vector of Eq. 5.",
             argument_maps(seen),
         ),
         (
@@ -75,8 +75,8 @@ def about(metrics: dict[str, Any]) -> str:
     recipe = metrics["recipe"]
     without = f", without {' and '.join(recipe['without']).upper()}" if recipe["without"] else ""
     return (
-        f"{recipe['model']}{without}, trained on {metrics['train_events']:,} events for {recipe['epochs']} epochs. "
-        f"Epoch {metrics['best_epoch']} was the best on dev."
+        f"{recipe['model']}{without}, trained on {metrics['train_events']:,} events "
+        f"for {recipe['epochs']} epochs. Epoch {metrics['best_epoch']} was the best on dev."
     ) + " The sample data is model-written and model-labelled." * (metrics["dataset"] == "sample")
 
 

@@ -15,7 +15,7 @@ from eventlens.extract.corpus import Corpus, Split
 from eventlens.extract.model import Model
 from eventlens.extract.recipe import PAPER_ON_WIKIEVENTS, PRESETS, Recipe
 
-FEWEST_STEPS, MOST_EPOCHS = 160, 8  # a small data set gets more epochs than its preset's, up to these
+FEWEST_STEPS, MOST_EPOCHS = 800, 8  # a small data set gets more epochs than its preset's, up to these
 
 
 def choose_recipe(preset: str, changes: dict[str, Any], corpus: Corpus, events: int) -> Recipe:
@@ -36,13 +36,11 @@ def run(
     device: str | None,
     dtype: str | None,
 ) -> tuple[dict[str, Any], Path]:
-    """The metrics and the folder. The same call resumes a run that was stopped, and repeats none that ended."""
+    """The metrics and the folder. The same call resumes a stopped run, and repeats no finished one."""
     on, precision = hardware.choose(device, dtype)
     if preset is None:
         preset = "quick" if on.type == "cpu" else "base"
-        console.note(
-            f"Chose the preset {preset} for this {'CPU' if on.type == 'cpu' else 'GPU'}; --preset picks another."
-        )
+        console.note(f"Chose the preset {preset} for this device ({on}); --preset picks another.")
     events = sum(len(document.events) for document in corpus.train)
     recipe = choose_recipe(preset, changes, corpus, events)
     request = asdict(recipe) | {"data": corpus.fingerprint(), "dtype": dtype}

@@ -21,7 +21,7 @@ CHECKPOINT = "checkpoint.safetensors"
 
 
 def folder_for(request: dict[str, Any], out: Path | None, default: Path) -> Path:
-    """A folder that is new or holds this very run. Without `out`, the first such of default, default-2, ..."""
+    """A folder that is new or holds this very run. Without `out`: default, or default-2, and so on."""
     for attempt in count(1):
         folder = out or default.with_name(default.name + (f"-{attempt}" if attempt > 1 else ""))
         if (folder / "run.json").is_file():
@@ -29,9 +29,9 @@ def folder_for(request: dict[str, Any], out: Path | None, default: Path) -> Path
             differences = [
                 key for key, value in json.loads(json.dumps(request)).items() if stored.get(key) != value
             ]
-            problem = differences and f"holds a run that differs in {', '.join(differences)}"
+            problem = f"holds a run that differs in {', '.join(differences)}" if differences else None
         else:
-            problem = any(folder.glob("[!.]*")) and "holds other files"
+            problem = "holds other files" if any(folder.glob("[!.]*")) else None
         if not problem:
             break
         if out:

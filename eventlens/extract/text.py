@@ -87,7 +87,7 @@ class Extractor:
         self.model = store.load(Path(run), *hardware.choose(device, dtype))
 
     def __call__(self, text: str, trigger: str | None = None, event: str | None = None) -> list[Event]:
-        """The text's events. With `trigger`, one for each place where it stands; with `event`, of that type."""
+        """The text's events. With `trigger`, one wherever it stands; with `event`, of that type."""
         return self.read(text, trigger, event).events
 
     def read(self, text: str, trigger: str | None = None, event: str | None = None) -> Reading:

@@ -114,7 +114,7 @@ class Trainer:
         encoder.words.sparse = True
         heads = [p for name, p in model.named_parameters() if not name.startswith("scprg.encoder.")]
         self.optimiser = torch.optim.AdamW(
-            [{"params": encoder.parameters()}, {"params": heads}], weight_decay=0.01, fused=True
+            [{"params": list(encoder.parameters())}, {"params": heads}], weight_decay=0.01, fused=True
         )
 
     def plan(self, epoch: int) -> list[tuple[list[int], list[int]]]:
@@ -198,7 +198,7 @@ class Trainer:
         self.progress = Progress(**progress)
 
     def fit(self, dev: Split, folder: Path) -> Progress:
-        """Train from the folder's checkpoint, if any, and leave the epoch that is best on dev as its model."""
+        """Train from the folder's checkpoint, if any, and leave the best epoch on dev as its model."""
         checkpoint = folder / store.CHECKPOINT
         if checkpoint.exists():
             self.restore(checkpoint)

@@ -68,7 +68,7 @@ def run_tests(results: list[Result]) -> dict[str, Any]:
     defined = [test for test in tests["stories"].values() if test["p"] is not None]
     for test, corrected in zip(defined, stats.holm([test["p"] for test in defined]), strict=True):
         test["holm"] = corrected
-    # A.5. Departure: paired like the others; the paper's t = 1.96 counts a story that has AUX on one side only.
+    # A.5. Departure: paired like the others; the paper's t = 1.96 counts a story with AUX on one side.
     tests["overall"] = t_test(
         [a.mean() for a, _ in pairs.values()], [b.mean() for _, b in pairs.values()], "tags"
     )
@@ -120,14 +120,14 @@ def tables(tests: dict[str, Any]) -> dict[str, list[list[str]]]:
 def conclusion(tests: dict[str, Any], stories: int) -> list[str]:
     """What the data supports, and no more."""
     lines = [
-        "Tables 2 and 3 treat one model's layers and heads as independent samples. They describe these texts only."
+        "Tables 2 and 3 treat layers and heads as independent samples, so they describe these texts only."
     ]
     if tests["absent"]:
         lines.append(f"Undefined, being absent from these stories: {', '.join(tests['absent'])}.")
     if stories == 1:
         return [
             *lines,
-            "One story supports no claim about stories in general. Give several, or none for the six bundled.",
+            "One story supports no claim about stories in general. Probe several, such as the bundled six.",
         ]
     if stories < 6:
         lines.append(f"With {stories} stories Wilcoxon's test cannot reach p < {ALPHA}; that takes six.")
@@ -152,16 +152,20 @@ def method(results: list[Result]) -> list[str]:
         settings["measure"]
     ]
     reply = {
-        "replay": "Replies are replayed: our controlled form, not the study's. Both conditions copy the story exactly, "
-        "one with line breaks between events, and only the story's own words count as queries.",
-        "generate": "Replies are generated, as in the study: every query counts, so a longer reply gives more.",
+        "replay": "Replies are replayed: our controlled form, not the study's. Both conditions copy "
+        "the story exactly, one with line breaks between events, and only its own words count as queries.",
+        "generate": "Replies are generated, as in the study. Every query counts, so length matters.",
     }[settings["reply"]]
     sources: dict[str, list[str]] = {}
     for result in results:
         sources.setdefault(result.details["tag_source"], []).append(result.story)
     tags = "; ".join(f"{source} for {', '.join(stories)}" for source, stories in sources.items())
-    model = f"{settings['model']} in {settings['dtype']}: {measure}, with words matched to tokens by {settings['align']}."
-    return [model, reply, f"Tags: {tags}."]
+    model = f"{settings['model']} in {settings['dtype']}"
+    return [
+        f"{model}: {measure}, with words matched to tokens by {settings['align']}.",
+        reply,
+        f"Tags: {tags}.",
+    ]
 
 
 def reply_table(replies: list[dict[str, Any]]) -> list[list[str]]:

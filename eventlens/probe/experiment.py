@@ -68,8 +68,8 @@ def prepare(story: Story, tokenizer: llama.Tokenizer, context: int, settings: Se
     def check(tokens: int, qualifier: str = "") -> None:
         if tokens > context:
             raise ValueError(
-                f"{story.name} is too long: with its prompt and its copy it takes {qualifier}{tokens} tokens, and "
-                f"the model's limit is {context}. Cut it into parts, or choose a model with a longer context."
+                f"{story.name} is too long: with its prompt and its copy it takes {qualifier}{tokens} "
+                f"tokens, and the model's limit is {context}. Cut it into parts, or choose another model."
             )
 
     words = story.text.split()

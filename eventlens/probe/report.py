@@ -65,7 +65,7 @@ def tag_figures(tag: str, a: analysis.Array, b: analysis.Array) -> list[figures.
 
 
 def story_view(result: Result) -> dict[str, Any]:
-    """The story in pieces, each word with its change in attention. The prompt's first token is not among them."""
+    """Each word with its change in attention. The first token, which soaks up most, is not among them."""
     text, words, by_word = (result.details[key] for key in ("text", "words", "by_word"))
     change = np.array(by_word["segmentation"]) - np.array(by_word["control"])
     full = (

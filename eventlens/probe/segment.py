@@ -44,10 +44,9 @@ def branches(tokenizer: llama.Tokenizer, words: list[str], story: llama.Tokens) 
         fork = bisect.bisect_right(token_ends, start)
         stop = token_ends[min(bisect.bisect_right(token_ends, gap) + LOOK_AHEAD, len(token_ends)) - 1]
         ids = tokenizer.encode(text[start:gap] + BREAK + text[gap + 1 : stop]).ids
-        while len(ids) > 1 and ids[0] == story.ids[fork]:
-            ids, fork = ids[1:], fork + 1
-        if fork > 0:
-            found.append(Branch(word, fork, bisect.bisect_right(token_ends, stop), ids))
+        same = next(i for i, token in enumerate(ids) if token != story.ids[fork + i])
+        if fork + same > 0:
+            found.append(Branch(word, fork + same, bisect.bisect_right(token_ends, stop), ids[same:]))
     return found
 
 
@@ -83,7 +82,8 @@ def compare(
 def gap_scores(model: llama.Llama, tokenizer: llama.Tokenizer, words: list[str]) -> dict[int, float]:
     """The look-ahead score of each gap, by the index of the word after it."""
     story = tokenizer.encode(" ".join(words), start_token=True)
-    waiting, scores = branches(tokenizer, words, story)[::-1], {}
+    waiting = branches(tokenizer, words, story)[::-1]
+    scores: dict[int, float] = {}
     window, start = min(WINDOW, model.config.context), tokenizer.encode("", start_token=True).ids
     with tqdm(desc="Scoring gaps", total=len(waiting), unit="gap", leave=False, delay=2) as progress:
         while waiting:

@@ -14,10 +14,11 @@ CONDITIONS = {"seg": "segmentation", "noseg": "control"}  # the study's folder n
 # Section 2.3 of the study, word for word.
 PROMPTS = {
     "segmentation": {
-        "system": "You are a person listening to a continuous story, which can be divided into distinct events.",
-        "user": "An event is an ongoing coherent situation. The following story needs to be copied and segmented "
-        "into events. Copy the following story word-for-word and start a new line whenever one event ends and "
-        "another begins.\n\nThis is the story: {story}\n\n"
+        "system": "You are a person listening to a continuous story, "
+        "which can be divided into distinct events.",
+        "user": "An event is an ongoing coherent situation. The following story needs to be copied and "
+        "segmented into events. Copy the following story word-for-word and start a new line whenever one "
+        "event ends and another begins.\n\nThis is the story: {story}\n\n"
         "This is a word-for-word copy of the same story that is segmented into events:",
     },
     "control": {
