@@ -216,7 +216,7 @@ class SCPRG(nn.Module):
         return self.w2(start).tanh(), self.w3(end).tanh()
 
     def classify(self, batch: Batch, hidden: Tensor, spans: Tensor) -> Tensor:
-        """Eq. 8, 9: spans [B, S, D] -> logits [B, S, R].
+        """Eq. 8 and Eq. 9: spans [B, S, D] -> logits [B, S, R].
 
         The first layer is applied to each part of I = [s; t; |t - s|; t * s; e; length] apart. The parts
         t and e are the same for every span, and W (t * s) = (W * t) s joins the product for s.

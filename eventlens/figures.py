@@ -86,7 +86,7 @@ class Figure:
         self.right = max(self.right, 7.2 * len(self.title) - self.width)
         return self
 
-    def __html__(self) -> str:
+    def svg(self) -> str:
         width, height = self.left + self.width + self.right, TOP + self.height + self.bottom
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
@@ -96,11 +96,13 @@ class Figure:
             f'<rect width="{self.width}" height="{self.height}" fill="none" stroke="#888"/></svg>'
         )
 
+    __html__ = svg  # tells the page templates that this is markup
+
     @property
     def address(self) -> str:
         """The figure as a link that saves it."""
         return (
-            "data:image/svg+xml;base64," + base64.b64encode(self.__html__().encode(errors="replace")).decode()
+            "data:image/svg+xml;base64," + base64.b64encode(self.svg().encode(errors="replace")).decode()
         )
 
 

@@ -25,7 +25,7 @@ class Recipe:
 BERT_BASE = "google-bert/bert-base-uncased"
 PRESETS = {
     "quick": Recipe("sentence-transformers/all-MiniLM-L6-v2", epochs=3, batch=16, rate=2e-4, head_rate=1e-3),
-    "base": Recipe("FacebookAI/roberta-base", epochs=4, batch=16, rate=5e-5, head_rate=5e-4),
+    "base": Recipe("FacebookAI/roberta-base", epochs=3, batch=16, rate=5e-5, head_rate=5e-4),
     "large": Recipe("FacebookAI/roberta-large", epochs=6, batch=16, rate=2e-5, head_rate=2e-4),
     "paper": Recipe(
         BERT_BASE,
