@@ -42,6 +42,7 @@ class Config:
     stcp: bool = True
     rlig: bool = True
     pooling: str = "sum"  # or "softmax"; see normalise
+    offsets: bool = False  # Ours; see classify
     classifier_width: int = 256
     length_width: int = 32
 
@@ -120,6 +121,7 @@ class SCPRG(nn.Module):
         self.w4, self.w5 = nn.Linear(d, 1), nn.Linear(d, 1)  # Eq. 7
         self.length = nn.Embedding(config.longest_span, config.length_width)  # Eq. 8
         self.ffn = nn.Linear(5 * d + config.length_width, config.classifier_width)  # Eq. 9
+        self.offset = nn.Embedding(17, config.classifier_width) if config.offsets else None
         self.classifier = nn.Linear(config.classifier_width, 1 + config.roles)
         # Nearly every span is no argument. Starting there saves the first steps from learning it.
         nn.init.constant_(self.classifier.bias[:1], 5.0)
@@ -231,6 +233,10 @@ class SCPRG(nn.Module):
         x = x.baddbmm(spans, (w_span.to(spans.dtype) + w_product.to(spans.dtype) * trigger).mT)
         x = x + (F.linear(trigger, w_trigger, self.ffn.bias) + F.linear(event, w_event))
         x = x + F.embedding(length, F.linear(self.length.weight, w_length))
+        if self.offset:  # Ours: on which side of the trigger the span is, and how far, in powers of two
+            offset = batch.trigger[:, None].clamp(batch.first, batch.last) - batch.trigger[:, None]
+            bucket = offset.sign() * (offset.abs() + 1).log2().ceil().clamp(max=8).long()
+            x = x + F.embedding(8 + bucket, self.offset.weight.to(x.dtype) / 2)
         # Only the roles of the event's own type compete.
         logits = (F.gelu(x) @ F.embedding(batch.roles, self.classifier.weight).mT).float()
         logits = logits + self.classifier.bias[batch.roles][:, None]

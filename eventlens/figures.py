@@ -101,9 +101,7 @@ class Figure:
     @property
     def address(self) -> str:
         """The figure as a link that saves it."""
-        return (
-            "data:image/svg+xml;base64," + base64.b64encode(self.svg().encode(errors="replace")).decode()
-        )
+        return "data:image/svg+xml;base64," + base64.b64encode(self.svg().encode(errors="replace")).decode()
 
 
 def scale(low: float, high: float, start: float, end: float) -> tuple[list[float], Callable[[float], float]]:

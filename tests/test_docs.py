@@ -18,7 +18,9 @@ def blocks(page, kind):
     return re.findall(pattern, page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
 def test_the_code_runs(page, sample_run, capsys):
     shutil.copytree(sample_run, "runs/sample-quick")
     names = {}
@@ -44,6 +46,9 @@ def test_links_and_options_exist(page):
 
 
 def test_every_equation_can_be_found_by_its_number():
-    for sources, count in [([ROOT / "scprg.py"], 11), ([ROOT / "llama.py", *ROOT.glob("eventlens/probe/*.py")], 3)]:
+    for sources, count in [
+        ([ROOT / "scprg.py"], 11),
+        ([ROOT / "llama.py", *ROOT.glob("eventlens/probe/*.py")], 3),
+    ]:
         text = "".join(path.read_text("utf-8") for path in sources)
         assert set(re.findall(r"Eq\. (\d+)", text)) == {str(number + 1) for number in range(count)}

@@ -63,7 +63,11 @@ def literal(head, vocabulary, e):
         s = head.w_s(torch.cat([boundary(i, head.w_start, head.w2), s, boundary(j, head.w_end, head.w3)]))
         length = head.length.weight[min(j - i, config.longest_span - 1)]
         features = torch.cat([s, H[t], (H[t] - s).abs(), H[t] * s, H[1], length])  # Eq. 8
-        logits.append(head.classifier(torch.nn.functional.gelu(head.ffn(features)))[labels])  # Eq. 9
+        x = head.ffn(features)
+        if config.offsets:
+            away = int(min(range(i, j + 1), key=lambda k: abs(k - t)) - t)
+            x = x + head.offset.weight[8 + int(math.copysign(min(8, away.bit_length()), away))] / 2
+        logits.append(head.classifier(torch.nn.functional.gelu(x))[labels])  # Eq. 9
     starts = torch.cat([head.w4(boundary(i, head.w_start, head.w2)) for i in e.starts])
     ends = torch.cat([head.w5(boundary(j, head.w_end, head.w3)) for j in e.ends])
     return torch.stack(logits), starts, ends
@@ -92,7 +96,7 @@ def literal_loss(e, event, logits, starts, ends, focal):
 @pytest.mark.parametrize(
     ("changes", "focal"),
     [
-        ({}, True),
+        ({"paper": True}, True),
         ({}, False),
         ({"pooling": "softmax"}, True),
         ({"without": ("stcp",)}, True),

@@ -68,7 +68,7 @@ train.SAVE_EVERY, save, calls = 0, safetensors.torch.save_file, []
 def dying(tensors, path, notes):
     save(tensors, path, notes)
     calls.append(path)
-    if len(calls) == 6:
+    if len(calls) == 7:
         os.truncate(path, 100)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 safetensors.torch.save_file = dying
@@ -83,7 +83,7 @@ def test_a_killed_run_resumes_to_the_same_weights(scprg_py, small, monkeypatch):
     whole = scprg_py(*args, "--out", "whole")
     monkeypatch.delattr("bert.fetch")  # resuming needs nothing outside the folder
     resumed = scprg_py(*args, "--out", "broken")
-    assert "Resuming at step 4 of 9" in scprg_py.err
+    assert "Resuming at step 5 of 15" in scprg_py.err
     assert resumed["history"] == whole["history"] and resumed["best_epoch"] > 1
     torch.testing.assert_close(weights("broken"), weights("whole"), atol=0, rtol=0)
     assert sorted(os.listdir("broken")) == sorted(os.listdir("whole"))

@@ -15,14 +15,15 @@ from eventlens.extract.corpus import Corpus, Split
 from eventlens.extract.model import Model
 from eventlens.extract.recipe import PAPER_ON_WIKIEVENTS, PRESETS, Recipe
 
-FEWEST_STEPS, MOST_EPOCHS = 800, 8  # a small data set gets more epochs than its preset's, up to these
+FEWEST_STEPS, MOST_EPOCHS = 800, 7  # small data gets more epochs, and then smaller batches
 
 
 def choose_recipe(preset: str, changes: dict[str, Any], corpus: Corpus, events: int) -> Recipe:
     recipe = PRESETS[preset]
     if not recipe.paper:
-        wanted = math.ceil(FEWEST_STEPS / math.ceil(events / recipe.batch))
-        changes = {"epochs": max(recipe.epochs, min(wanted, MOST_EPOCHS))} | changes
+        batch = recipe.batch if events * MOST_EPOCHS >= FEWEST_STEPS * recipe.batch else recipe.batch // 2
+        wanted = math.ceil(FEWEST_STEPS / math.ceil(events / batch))
+        changes = {"batch": batch, "epochs": max(recipe.epochs, min(wanted, MOST_EPOCHS))} | changes
     elif corpus.train[0].format == "wikievents":
         changes = PAPER_ON_WIKIEVENTS | changes
     return replace(recipe, **changes)

@@ -23,6 +23,7 @@ from eventlens.extract.model import Model, probability
 from eventlens.extract.recipe import MAX_CONTEXT, Recipe
 
 SAVE_EVERY = 90  # seconds
+PASSAGE_TOKENS = 600  # in a step, at most: the trigger head overfits sooner than SCPRG does
 THRESHOLDS = sorted(np.arange(-3, 3.1, 0.25).tolist(), key=abs)  # log-odds; a tie goes to the one nearest 0
 
 
@@ -70,7 +71,7 @@ def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> 
     stcp, rlig = "stcp" not in recipe.without, "rlig" not in recipe.without
     return Model(
         encoder,
-        scprg.Config(roles, layout.longest_span, stcp, rlig, recipe.pooling),
+        scprg.Config(roles, layout.longest_span, stcp, rlig, recipe.pooling, offsets=not recipe.paper),
         vocabulary,
         recipe.paper,
     )
@@ -121,7 +122,9 @@ class Trainer:
         """For each step of an epoch, its events and its passages for the trigger head."""
         random = np.random.default_rng([self.recipe.seed, epoch])
         events = shuffled([len(example.ids) for example, _ in self.events], self.per_epoch, random)
-        passages = shuffled([len(passage.ids) for passage, _ in self.lessons], self.per_epoch, random)
+        lengths = [len(passage.ids) for passage, _ in self.lessons]
+        groups = shuffled(lengths, self.per_epoch, random)
+        passages = [group and group[: max(1, PASSAGE_TOKENS // lengths[group[0]])] for group in groups]
         return list(zip(events, passages, strict=True))
 
     def step(self, events: list[int], passages: list[int]) -> torch.Tensor:
