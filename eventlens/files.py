@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -93,15 +94,16 @@ def writable(folder: Path) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Give a scratch path to write. It becomes `path`, in one step, only once it is whole and on the disk."""
     for stale in path.parent.glob(f".{path.name}.*.partial"):  # left by a kill
-        stale.unlink()
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+        shutil.rmtree(stale)
+    with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
+        scratch = Path(folder, path.name)
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # safetensors would leave its file unreadable to the rest of a class or a lab
         with scratch.open("r+b") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

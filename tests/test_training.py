@@ -29,6 +29,7 @@ def weights(folder):
 def test_the_sample_run_learns_and_its_files_agree(scprg_py, sample_run):
     metrics = json.loads((sample_run / "metrics.json").read_bytes())
     assert metrics["test"]["span"]["f1"] > 60 and metrics["test"]["trigger"]["f1"] > 80
+    assert len({path.stat().st_mode for path in sample_run.iterdir()}) == 1
     scored = scprg_py("--dataset", "sample", "--score", sample_run / "test.predictions.jsonl")
     assert scored["span"] == metrics["test"]["span"] and scored["head"] == metrics["test"]["head"]
     printed = scprg_py.text("--dataset", "sample", "--preset", "quick", "--epochs", 5, "--out", sample_run)

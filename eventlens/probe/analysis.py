@@ -101,6 +101,8 @@ def tables(tests: dict[str, Any]) -> dict[str, list[list[str]]]:
         found = [str(layer) for layer, test in enumerate(layers, start=1) if (test["p"] or 1) < ALPHA]
         reason = all(test["p"] is None for test in layers) and f"undefined: {layers[0]['undefined']}"
         ranks.append([tag, str(tests["stories"][tag]["n"]), reason or " ".join(found) or "none"])
+    if len({tuple(row[1:]) for row in ranks[1:]}) == 1:
+        ranks[1:] = [["all", *ranks[1][1:]]]
     header = ["Tag", "t", "df", "p"]
     return {
         "Across layers (Table 2)": [
