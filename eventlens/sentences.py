@@ -11,6 +11,7 @@ INITIALS = re.compile(r"[A-Z]|(\w\.)+\w|Inc|Co|Corp|Ltd|Jr|Sr|etc")
 STARTERS = re.compile(
     r"(The|An?|He|She|It|They|We|I|You|But|And|In|On|At|By|This|That|There|Then|When|After)\b(?!\.)"
 )
+WRAPPED_HYPHEN = re.compile(r"(?<=\w)-[ \t\r]*\n\s*(?=\w)")  # "passer-by", broken over two lines
 
 
 def starts(words: Sequence[str]) -> list[int]:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from eventlens import console, files, sentences
 from eventlens.probe.settings import read_stories
 
-LONG = f"“Déjà vu,” said Zoë — it cost £5. {STORY}"
+LONG = f"“Déjà vu,” said Zoë — it cost twenty-two-and-a-half pounds, or £5. {STORY}"
 SAVED = {
     "bom": LONG.encode("utf-8-sig"),
     "utf-16": LONG.encode("utf-16"),

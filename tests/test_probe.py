@@ -232,3 +232,12 @@ def test_prompt_is_seeded(llama_py, tiny):
         ]
 
     assert reply(1) == reply(1) != reply(2)
+
+
+def test_wrapping_at_a_hyphen_moves_no_boundary(llama_py, tiny, story):
+    found = []
+    for hyphen in ("-", "-\n"):
+        story.write_text(f"A passer{hyphen}by waved. {STORY} {STORY}", encoding="utf-8")
+        found.append(llama_py("--segment", story, *tiny))
+    assert found[0]["strengths"] == found[1]["strengths"] != []
+    assert [word + 1 for word in found[0]["boundaries"]] == found[1]["boundaries"]

@@ -94,3 +94,11 @@ def test_a_folder_of_articles_and_its_page(scprg_py, sample_run, tmp_path):
     )
     printed = scprg_py.text("--checkpoint", sample_run, "--predict", tmp_path)
     assert "No events found" in printed and "Detainee" in printed
+
+
+@pytest.mark.parametrize("format", ["rams", "wikievents"])
+def test_text_as_it_is_copied_from_a_page(format):
+    clean = split("A passer-by saw the attack. Police came.", format).document
+    assert split("A passer-\r\nby saw the attack.\u200b Police came.", format).document == clean
+    assert split("A passer-by saw the attack.Police came.", format).document == clean
+    assert clean.sentence[-4:] == [0, 1, 1, 1]

@@ -17,9 +17,11 @@ import pos_tags
 from eventlens import files, hardware, pages, sentences
 from eventlens.extract import explain, store
 
-INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff]")
 # WikiEvents splits at every mark: "U.S." is four words. Accents and soft hyphens stay inside theirs.
-WORD = re.compile(rf"\w[\w\u0300-\u036f\u00ad]*|[^\w\s{INVISIBLE}]")
+WORD = re.compile(r"\w[\w\u0300-\u036f\u00ad]*|[^\w\s\u00ad]")
+# Text between spaces, or up to a sentence's end that lost its space, as in text copied from a page.
+CHUNK = re.compile(r"\S+?(?:(?<=[a-z]{2}[.!?])(?=[A-Z][a-z])|(?!\S))")
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,18 @@ class Reading:
 def split(text: str, format: str) -> Reading:
     if len(text) > files.MAX_TEXT_BYTES:
         raise ValueError(f"The text is over the limit of {files.MAX_TEXT_BYTES:,} characters. Split it.")
-    offsets = pos_tags.split(text) if format == "rams" else [match.span() for match in WORD.finditer(text)]
-    offsets = [(start, end) for start, end in offsets if text[start:end].strip(INVISIBLE)]
-    words = data.words_of([text[start:end].replace("\u00ad", "") for start, end in offsets])
-    chunks = list(re.finditer(r"\S+", text))
+    plain = INVISIBLE.sub(" ", text)  # of the same length, so the offsets hold for the text
+    if (
+        format == "rams"
+    ):  # spaCy's way, which would keep the hyphen of a wrapped "passer-by" in its first half
+        hyphens = [(match.start(), match.start() + 1) for match in sentences.WRAPPED_HYPHEN.finditer(plain)]
+        spaced = sentences.WRAPPED_HYPHEN.sub(lambda match: " " * len(match[0]), plain)
+        offsets = sorted(pos_tags.split(spaced) + hyphens)
+    else:
+        offsets = [match.span() for match in WORD.finditer(plain)]
+    offsets = [(start, end) for start, end in offsets if plain[start:end].strip("\u00ad")]
+    words = data.words_of([plain[start:end].replace("\u00ad", "") for start, end in offsets])
+    chunks = list(CHUNK.finditer(plain))
     starts = sentences.starts([unicodedata.normalize("NFC", chunk[0]) for chunk in chunks])
     breaks = [chunks[index].start() for index in starts]
     sentence = [bisect.bisect_right(breaks, start) for start, _ in offsets]

@@ -1,7 +1,9 @@
 """The command line of llama.py. Modules that need torch are imported only by the tasks that use them."""
 
 import argparse
+import unicodedata
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from eventlens import console, files, sentences
@@ -127,7 +129,8 @@ def analyse(args: argparse.Namespace) -> None:
 
 
 def segment(args: argparse.Namespace) -> None:
-    words = settings.collapse(files.read_text(args.segment)).split()
+    story = unicodedata.normalize("NFC", files.read_text(args.segment))
+    words = settings.collapse(story).split()
     if len(words) > LONGEST_SENTENCE and not sentences.starts(words):
         raise ValueError(
             f"{args.segment} has {len(words)} words and no sentence ends, and events are cut only between "
@@ -138,13 +141,17 @@ def segment(args: argparse.Namespace) -> None:
     from eventlens.probe.segment import events
 
     boundaries = tasks.segment_story(words, settings_of(args), hardware.choose(args.device, args.dtype))
-    texts, strengths = events(words, list(boundaries)), list(boundaries.values())
+    # The model read "passer-by" as one word, where text.split() may see two. Count them as it does.
+    sizes = [1 + word.count("\0") for word in sentences.WRAPPED_HYPHEN.sub("\0", story).split()]
+    as_split = list(accumulate(sizes, initial=0))
+    starts, strengths = [as_split[word] for word in boundaries], list(boundaries.values())
+    texts = events(story.split(), starts)
     titles = [
         "[Event 1]",
         *(f"[Event {i}, boundary strength {z:.1f}]" for i, z in enumerate(strengths, start=2)),
     ]
     text = "\n\n".join(f"{title}\n{event}" for title, event in zip(titles, texts, strict=True))
-    console.show({"boundaries": list(boundaries), "strengths": strengths, "events": texts}, text, args.json)
+    console.show({"boundaries": starts, "strengths": strengths, "events": texts}, text, args.json)
 
 
 def prompt(args: argparse.Namespace) -> None:

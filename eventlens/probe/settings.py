@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from eventlens import files
+from eventlens import files, sentences
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRENGTH = 0.5  # the least strength of a boundary, in standard deviations; docs/probe.md says why
@@ -50,7 +50,7 @@ class Story:
 
 def collapse(text: str) -> str:
     """Single spaces only. Departure: the study keeps paragraph breaks, which give its events away."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(sentences.WRAPPED_HYPHEN.sub("-", unicodedata.normalize("NFC", text)).split())
 
 
 def read_stories(paths: list[Path]) -> list[Story]:
