@@ -278,10 +278,10 @@ def fetch(name: str | Path, file: str) -> Path:
         raise PermissionError(f"{name} is gated. To use it, {access}.") from None
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
         raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
-    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError):
+    except Exception as error:  # whatever the hub's HTTP client raises
         raise FileNotFoundError(
-            f"{name} is not cached, and huggingface.co did not answer or refused. Check the network and "
-            f"the spelling. If the model is gated, {access}."
+            f"Could not download {name} ({type(error).__name__}). Check the network, the disk and the "
+            f"spelling. If the model is gated, {access}."
         ) from None
     if not isinstance(cached, str):  # the cache remembers that the model has no such file
         raise absent

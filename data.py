@@ -241,11 +241,10 @@ def cache() -> Path:
 def find(dataset: str, given: Path | None = None) -> Path:
     """The folder with a data set's splits: the one given, or in $EVENTLENS_DATA, or cached, or downloaded."""
     if given is None:
-        shared = os.environ.get("EVENTLENS_DATA")
-        given = Path(shared, dataset) if shared and Path(shared, dataset).is_dir() else cache() / dataset
-        if not given.is_dir() or not any(given.iterdir()):
-            given = cache() / dataset
-            download(dataset, given)
+        places = [Path(root, dataset) for root in (os.environ.get("EVENTLENS_DATA"), cache()) if root]
+        given = next((place for place in places if any(place.glob("*"))), None)
+    if given is None:
+        download(dataset, given := cache() / dataset)
     if not given.exists():
         raise FileNotFoundError(
             f"There is no {given}. Name rams, wikievents, sample, or a folder that exists."
@@ -277,10 +276,14 @@ def ontology_file(folder: Path) -> Path | None:
     )
 
 
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def unpack(archive: Path) -> Path:
     """Copy the expected members of a tar archive into the cache, under names that we choose."""
-    with archive.open("rb") as file:
-        folder = cache() / "unpacked" / hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    folder = cache() / "unpacked" / digest(archive)[:16]
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -347,12 +350,11 @@ def download(dataset: str, folder: Path) -> None:
 def save_url(url: str, path: Path, sha256: str | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with urllib.request.urlopen(url, timeout=30) as response, path.open("wb") as file:
-        size, digest = response.length, hashlib.sha256()
+        size = response.length
         with tqdm(desc=path.name, total=size, unit="B", unit_scale=True, leave=False) as progress:
             while chunk := response.read(2**16):
-                digest.update(chunk)
                 progress.update(file.write(chunk))
                 if file.tell() > MAX_BYTES:
                     raise ValueError(f"{path.name} is far larger than the published file")
-        if size not in (None, file.tell()) or sha256 not in (None, digest.hexdigest()):
-            raise ValueError(f"{path.name} was cut off, or is not the published file")
+    if size not in (None, path.stat().st_size) or sha256 not in (None, digest(path)):
+        raise ValueError(f"{path.name} was cut off, or is not the published file")

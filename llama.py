@@ -128,10 +128,17 @@ def rope_frequencies(config: Config) -> Tensor:
     return frequencies
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (a, b) of x [B, H, T, E] into (a cos - b sin, b cos + a sin); `sin` carries the signs.
+def rotation(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """angles [T, E / 2] -> [cos, cos] and [-sin, sin], each [T, E], for `rotate`."""
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)
 
-    Published weights pair dimension i with i + E / 2. Meta's own code pairs it with i + 1.
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair (a, b) of x [B, H, T, E] into (a cos - b sin, b cos + a sin).
+
+    Published weights pair dimension i with i + E / 2, so x is [a, b] and the roll gives [b, a].
+    Meta's own code pairs i with i + 1.
     """
     return (x * cos).addcmul_(x.roll(x.size(-1) // 2, dims=-1), sin)
 
@@ -176,7 +183,8 @@ def attend(
         # H / G neighbouring heads share a key-value head, so their queries go through it together.
         scores = (block.reshape(B, G, -1, E) @ k[:, :, :seen].mT).view(B, H, n, seen)
         if visible is not None:
-            scores += torch.where(visible[first - K + T :][:n, :seen], 0, -math.inf).to(q.dtype)
+            row = first - (K - T)  # `visible` has no rows for the cached tokens
+            scores += torch.where(visible[row : row + n, :seen], 0, -math.inf).to(q.dtype)
         elif n > 1:
             scores[..., first:] += q.new_full((n, n), -math.inf).triu_(1)
         weights = scores.softmax(-1)
@@ -267,13 +275,12 @@ class Llama(nn.Module):
         With `visible` [T, K], the tokens may continue several different points of the cache at once.
         A token's position is then the number of tokens that it sees before itself.
         """
-        past, dtype = cache.length if cache else 0, self.norm.weight.dtype
-        positions = (
-            past + torch.arange(ids.size(1), device=ids.device) if visible is None else visible.sum(1) - 1
-        )
+        if visible is None:
+            positions = torch.arange(ids.size(1), device=ids.device) + (cache.length if cache else 0)
+        else:
+            positions = visible.sum(1) - 1
         self.frequencies = self.frequencies.to(ids.device)  # no buffer, which .to(dtype) would round
-        angles = positions[:, None] * self.frequencies  # [T, E / 2]
-        turn = angles.cos().repeat(1, 2).to(dtype), torch.cat([-angles.sin(), angles.sin()], dim=1).to(dtype)
+        turn = rotation(positions[:, None] * self.frequencies, self.norm.weight.dtype)
         x = self.embed_tokens(ids).float()  # the sum over layers stays in float32, at almost no cost
         for layer in self.layers:
             x = layer(x, turn, cache, visible, watch)
@@ -297,8 +304,9 @@ class Llama(nn.Module):
     ) -> Iterator[int]:
         """The reply's tokens, without the one that stops it. Greedy at temperature 0.
 
-        Checking many tokens costs little more than making one. So each pass also reads a draft of what may
-        come next, and keeps as much of it as the model would have chosen. The reply is the same without.
+        The plain loop is: read the newest token, choose the next, repeat. But checking many tokens costs
+        little more than making one. So each pass also reads a draft of what may come next, and keeps as
+        much of it as the model would have chosen. The reply is that of the plain loop.
         `watch` sees each token of the prompt and of the reply once, and no draft that was turned down.
         """
         tokens, end = list(prompt), len(prompt) + max_tokens
@@ -311,12 +319,12 @@ class Llama(nn.Module):
             draft = drafter.propose(end - len(tokens))
             ids = torch.tensor([tokens[cache.length :] + draft], device=self.device)
             hidden = self.read(ids, cache, (lambda *block: held.append(block)) if watch else None)
-            new = []
+            new = []  # the part of the draft that was right, and one token more
             for token in choose(self.logits(hidden[0, -1 - len(draft) :]), temperature, random):
                 new.append(token)
                 if new != draft[: len(new)]:
                     break
-            cache.length = len(tokens) + len(new) - 1
+            cache.length = len(tokens) + len(new) - 1  # forget the rest of the draft
             for layer, first, weights, output in held:
                 if watch and (kept := cache.length - first) > 0:
                     watch(layer, first, weights[:, :, :kept, : cache.length], output[:, :, :kept])
@@ -529,10 +537,10 @@ def fetch(name: str | Path, file: str) -> Path:
         raise PermissionError(f"{name} is gated. To use it, {access}.") from None
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
         raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
-    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError):
+    except Exception as error:  # whatever the hub's HTTP client raises
         raise FileNotFoundError(
-            f"{name} is not cached, and huggingface.co did not answer or refused. Check the network and "
-            f"the spelling. If the model is gated, {access}."
+            f"Could not download {name} ({type(error).__name__}). Check the network, the disk and the "
+            f"spelling. If the model is gated, {access}."
         ) from None
     if not isinstance(cached, str):  # the cache remembers that the model has no such file
         raise absent

@@ -3,15 +3,17 @@
 Given an event's type and trigger, every short span of the text is scored for each role of that type.
 The idea is to reuse the encoder's attention: what both a span and the trigger attend to is a clue.
 
-    S = [CLS] [E] type [E] [SEP] words [T] trigger [T] words [SEP] [R1] role [R1] [R2] role [R2] [SEP]
+The input, which Vocabulary.example in eventlens/extract/batches.py builds, has markers in <>:
+
+    [CLS] <e> type <e> [SEP] words <t> trigger <t> words [SEP] <r1> role <r1> <r2> role <r2> [SEP]
 
 Read in order, beside section 2 of the paper: Batch, candidates (span exclusion), SCPRG.forward and the
 methods that it calls (Eq. 1-6, 8, 9), the losses (Eq. 7, 10, 11), decode. "Departure" marks where we
 leave the paper's text, and "Ours" what the paper does not have. The equations are computed for all spans
 at once; tests/test_scprg.py writes them span by span and proves the two equal.
 
-Axes: B events, T tokens of S, D width, S candidate spans, R roles of an event and then "none",
-F the classifier's hidden width.
+Axes: B events, T tokens, D width, S candidate spans, R "none" and the roles of an event, F the
+classifier's hidden width, N and K any rows and columns.
 """
 
 if __name__ == "__main__":  # before the imports, so that --help and --score need not wait for torch
@@ -33,6 +35,7 @@ from bert import Bert
 
 Indices = NDArray[np.int64]
 NEVER = -1e4  # a logit with no probability left, and no infinity to turn into NaN
+FAR = 8  # spans over 2^7 tokens from the trigger are all just far
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,10 @@ class Config:
 class Batch:
     """What the model sees of B events. No field depends on a gold argument."""
 
-    ids: Tensor  # [B, T] the sequence S
+    ids: Tensor  # [B, T] the input
     mask: Tensor  # [B, T] True on real tokens
     is_word: Tensor  # [B, T] True on the document's own tokens
-    trigger: Tensor  # [B] position of the left [T]. Departure: the trigger is marked, as in the released code
+    trigger: Tensor  # [B] position of the left <t>. Departure: the trigger is marked, as in the released code
     roles: Tensor  # [B, R] index of each role in the ontology, from 1; 0 is "none", and comes first
     role_at: Tensor  # [B, R] position of each role's left marker, and of the last [SEP] for "none"
     is_role: Tensor  # [B, R] False on padding
@@ -121,7 +124,7 @@ class SCPRG(nn.Module):
         self.w4, self.w5 = nn.Linear(d, 1), nn.Linear(d, 1)  # Eq. 7
         self.length = nn.Embedding(config.longest_span, config.length_width)  # Eq. 8
         self.ffn = nn.Linear(5 * d + config.length_width, config.classifier_width)  # Eq. 9
-        self.offset = nn.Embedding(17, config.classifier_width) if config.offsets else None
+        self.offset = nn.Embedding(2 * FAR + 1, config.classifier_width) if config.offsets else None
         self.classifier = nn.Linear(config.classifier_width, 1 + config.roles)
         # Nearly every span is no argument. Starting there saves the first steps from learning it.
         nn.init.constant_(self.classifier.bias[:1], 5.0)
@@ -129,27 +132,30 @@ class SCPRG(nn.Module):
     def forward(self, batch: Batch) -> Output:
         hidden, attention = self.encode(batch)
         # Eq. 3, 4 and 6 multiply by the trigger's attention. Doing so before Eq. 2's mean gives the
-        # same, once for each token and not for each span.
+        # same, once for each token and not for each span: shared[i, k] = A[i, k] * A[trigger, k].
         shared = attention * rows(attention, batch.trigger[:, None])  # [B, T, T]
         spans, clues = self.fuse(batch, hidden, shared)
         start, end = self.boundaries(batch, hidden, shared)
 
-        # W^s [start; s; end] is a sum of three products, and two of them depend on one token only.
+        # After Eq. 6, s~ = W^s [start; s; end]: a sum of three products, two of which depend on one token.
         from_start, from_span, from_end = self.w_s.weight.chunk(3, dim=1)
-        final = F.linear(spans, from_span, self.w_s.bias)  # [B, S, D]
-        final = (
-            final + rows(F.linear(start, from_start), batch.first) + rows(F.linear(end, from_end), batch.last)
-        )
+        s_tilde = F.linear(spans, from_span, self.w_s.bias)  # [B, S, D]
+        s_tilde = s_tilde + rows(F.linear(start, from_start), batch.first)
+        s_tilde = s_tilde + rows(F.linear(end, from_end), batch.last)
 
         edges = torch.cat([self.w4(start), self.w5(end)], dim=-1).float()
-        return Output(self.classify(batch, hidden, final), edges, clues, spans, hidden)
+        return Output(self.classify(batch, hidden, s_tilde), edges, clues, spans, hidden)
 
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Eq. 1, role-interactive encoding: H^s [B, T, D], and the last layer's attention [B, T, T]."""
         if batch.ids.size(1) <= self.encoder.config.max_tokens:
             out = self.encoder(batch.ids, batch.mask, attention_layers=[-1])
             return out.hidden, out.attention[0].mean(1)  # the mean over heads of Eq. 2 and 4
-        hidden, attention = zip(*map(self.encode_windows, batch.ids, batch.mask, batch.is_word), strict=True)
+        masks = (
+            batch.mask.cpu(),
+            batch.is_word.cpu(),
+        )  # windows are planned here, so a GPU is not kept waiting
+        hidden, attention = zip(*map(self.encode_windows, batch.ids, *masks), strict=True)
         return torch.stack(hidden), torch.stack(attention)
 
     def encode_windows(self, ids: Tensor, mask: Tensor, is_word: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,6 +171,7 @@ class SCPRG(nn.Module):
         visits = torch.zeros(len(ids), 1, device=ids.device)
         for start in np.linspace(0, max(0, words - room), windows).round():
             at = (frame | is_word & (rank >= start) & (rank < start + room)).nonzero()[:, 0]
+            at = at.to(ids.device, non_blocking=True)
             out = self.encoder(ids[None, at], attention_layers=[-1])
             hidden[at] += out.hidden[0]
             attention[at[:, None], at] += out.attention[0][0].mean(0)
@@ -191,6 +198,7 @@ class SCPRG(nn.Module):
         """
         w_mean, *w_pooled = self.w1.weight.split(hidden.size(-1), dim=1)
         position = torch.arange(hidden.size(1), device=hidden.device)
+        # Tokens 2 to 3 of five: up_to[3] - up_to[1] = [1 1 1 1 0] - [1 1 0 0 0] = [0 0 1 1 0]
         up_to = ((position <= position[:, None]) & batch.is_word[:, None]).to(shared.dtype)  # [B, T, T]
         inside = rows(up_to, batch.last) - rows(up_to, batch.first - 1)  # [B, S, T] 1 on the span's tokens
         mean = inside / inside.sum(-1, keepdim=True).clamp(min=1)  # a product with this is Eq. 2's mean
@@ -213,30 +221,31 @@ class SCPRG(nn.Module):
         start, end = self.w_start(hidden), self.w_end(hidden)
         if self.config.stcp or self.config.rlig:
             is_role = torch.zeros_like(batch.is_word).scatter(1, batch.role_at, batch.is_role)  # [B, T]
-            p = self.normalise(shared, batch.is_word & self.config.stcp | is_role & self.config.rlig)
+            words_and_roles = (batch.is_word & self.config.stcp) | (is_role & self.config.rlig)
+            p = self.normalise(shared, words_and_roles)
             start, end = torch.cat([start, p @ start], dim=-1), torch.cat([end, p @ end], dim=-1)
         return self.w2(start).tanh(), self.w3(end).tanh()
 
-    def classify(self, batch: Batch, hidden: Tensor, spans: Tensor) -> Tensor:
-        """Eq. 8 and Eq. 9: spans [B, S, D] -> logits [B, S, R].
+    def classify(self, batch: Batch, hidden: Tensor, s: Tensor) -> Tensor:
+        """Eq. 8 and Eq. 9: the spans' s~ [B, S, D] -> logits [B, S, R].
 
-        The first layer is applied to each part of I = [s; t; |t - s|; t * s; e; length] apart. The parts
-        t and e are the same for every span, and W (t * s) = (W * t) s joins the product for s.
+        I = [s; t; |t - s|; t * s; e; length] is never formed: the first layer is applied to each part
+        apart. Then t and e cost nothing for each span, and W (t * s) = (W * t) s joins the product for s.
         """
-        w_span, w_trigger, w_distance, w_product, w_event, w_length = self.ffn.weight.split(
+        w_s, w_t, w_difference, w_product, w_e, w_length = self.ffn.weight.split(
             [hidden.size(-1)] * 5 + [self.config.length_width], dim=1
         )
-        trigger = rows(hidden, batch.trigger[:, None]).to(spans.dtype)  # [B, 1, D]
-        event = hidden[:, 1:2]  # [B, 1, D] the left [E]
+        t = rows(hidden, batch.trigger[:, None]).to(s.dtype)  # [B, 1, D] the left <t>
+        e = hidden[:, 1:2]  # [B, 1, D] the left <e>
         length = (batch.last - batch.first).clamp(max=self.config.longest_span - 1)
-        x = F.linear((trigger - spans).abs(), w_distance)  # [B, S, F]
-        x = x.baddbmm(spans, (w_span.to(spans.dtype) + w_product.to(spans.dtype) * trigger).mT)
-        x = x + (F.linear(trigger, w_trigger, self.ffn.bias) + F.linear(event, w_event))
+        x = F.linear((t - s).abs(), w_difference)  # [B, S, F]
+        x = x.baddbmm(s, (w_s.to(s.dtype) + w_product.to(s.dtype) * t).mT)  # s and t * s
+        x = x + (F.linear(t, w_t, self.ffn.bias) + F.linear(e, w_e))
         x = x + F.embedding(length, F.linear(self.length.weight, w_length))
         if self.offset:  # Ours: on which side of the trigger the span is, and how far, in powers of two
             offset = batch.trigger[:, None].clamp(batch.first, batch.last) - batch.trigger[:, None]
-            bucket = offset.sign() * (offset.abs() + 1).log2().ceil().clamp(max=8).long()
-            x = x + F.embedding(8 + bucket, self.offset.weight.to(x.dtype) / 2)
+            bucket = offset.sign() * (offset.abs() + 1).log2().ceil().clamp(max=FAR).long()
+            x = x + F.embedding(FAR + bucket, self.offset.weight.to(x.dtype) / 2)  # halved, to start gently
         # Only the roles of the event's own type compete.
         logits = (F.gelu(x) @ F.embedding(batch.roles, self.classifier.weight).mT).float()
         logits = logits + self.classifier.bias[batch.roles][:, None]
@@ -269,7 +278,7 @@ def ranking_loss(out: Output, batch: Batch, gold: Gold) -> Tensor:
 
 
 def loss(out: Output, batch: Batch, gold: Gold, focal: bool, boundary_weight: float = 0.1) -> Tensor:
-    """Eq. 11, as a mean over the events."""
+    """Eq. 11, as a mean over the events. Only --preset paper is `focal`."""
     classification = focal_loss(out, batch, gold) if focal else ranking_loss(out, batch, gold)
     return (classification + boundary_weight * boundary_loss(out, gold)) / len(batch.ids)
 

@@ -84,6 +84,11 @@ def run(task: Callable[[argparse.Namespace], None], args: argparse.Namespace) ->
     except (ValueError, OSError) as error:
         note(f"error: {error}")
         return 2
+    except (MemoryError, RuntimeError) as error:  # torch raises the second
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
+            raise
+        note("error: out of memory. Try a smaller --model, --dtype bfloat16, or another --device.")
+        return 2
     except KeyboardInterrupt:
         note("\nStopped. Run the same command to go on from whatever was saved.")
         return 130

@@ -7,6 +7,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,9 @@ NOT_TEXT = {
 }
 
 
-def encoding_of(path: Path, limit: int) -> str:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Check the name.")
-    if path.stat().st_size > limit:
-        raise ValueError(f"{path} is over the limit of {limit >> 20} MB. Split it into smaller files.")
+@lru_cache
+def encoding_of(path: Path, version: object) -> str:
+    """This alone holds a whole file, so it is done once for each `version` of one."""
     raw = path.read_bytes()
     for start, kind in NOT_TEXT.items():
         if raw.startswith(start):
@@ -41,12 +41,19 @@ def encoding_of(path: Path, limit: int) -> str:
         raise ValueError(f"{path} is binary, or in an unknown encoding. Save it as UTF-8 text.")
     if not re.search(r"[^\s\ufeff]", str(match)):
         raise ValueError(f"{path} is empty. Check that it was saved.")
+    if match.encoding == "cp1252" and re.search("â€|Ã[\xa0-\xbf]", str(match)):  # UTF-8's quotes and accents
+        raise ValueError(f"{path} mixes UTF-8 with another encoding. Open it and save it again as UTF-8.")
     return match.encoding
 
 
 def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
     """A text file's lines, one at a time. Each ends in one \\n, whatever system saved it."""
-    with path.open(encoding=encoding_of(path, limit)) as file:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Check the name.")
+    stat = path.stat()
+    if stat.st_size > limit:
+        raise ValueError(f"{path} is over the limit of {limit >> 20} MB. Split it into smaller files.")
+    with path.open(encoding=encoding_of(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns))) as file:
         for line in file:
             yield line.removeprefix("\ufeff")  # on any line: files get joined end to end
 
@@ -78,6 +85,12 @@ def read_stored(path: Path, version: int) -> dict[str, Any]:
     return stored
 
 
+def numbered(path: Path) -> Iterator[Path]:
+    """name, name-2, name-3, ..."""
+    yield path
+    yield from (path.with_name(f"{path.name}-{number}") for number in count(2))
+
+
 def writable(folder: Path) -> Path:
     """Make a folder and try it now, not after an hour's work."""
     try:
@@ -104,6 +117,19 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("r+b") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+
+
+def create(path: Path, text: str) -> bool:
+    """Write a small file unless it exists. Of two processes that try at once, only one succeeds."""
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+    return True
 
 
 def write_text(path: Path, text: str) -> None:

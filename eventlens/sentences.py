@@ -1,17 +1,18 @@
-"""Where sentences start. Line breaks play no part, so a text splits alike however it is wrapped."""
+"""Where sentences start. Line breaks end none, so a text splits alike however it is wrapped."""
 
 import re
 from collections.abc import Sequence
 
 OPENERS, CLOSERS = "\"'“‘«([", "\"'”’»)]*_"
-TITLES = "Mr Mrs Ms Dr Prof St Mt Ft Gen Lt Col Maj Capt Sgt Cpl Det Adm Gov Sen Rep Rev Pres Supt Insp vs"
+TITLES = "Mr Mrs Ms Dr Prof Mt Ft Gen Lt Col Maj Capt Sgt Cpl Det Adm Gov Sen Rep Rev Pres Supt Insp vs"
 BEFORE_NUMBER = "No Jan Feb Mar Apr Aug Sep Sept Oct Nov Dec"
 # An initial, "U.S." or "p.m." ends a sentence only before a word that names seldom go on with.
-INITIALS = re.compile(r"[A-Z]|(\w\.)+\w|Inc|Co|Corp|Ltd|Jr|Sr|etc")
+INITIALS = re.compile(r"[A-HJ-Z]|(\w\.)+\w|St|Inc|Co|Corp|Ltd|Jr|Sr|etc")
 STARTERS = re.compile(
     r"(The|An?|He|She|It|They|We|I|You|But|And|In|On|At|By|This|That|There|Then|When|After)\b(?!\.)"
 )
-WRAPPED_HYPHEN = re.compile(r"(?<=\w)-[ \t\r]*\n\s*(?=\w)")  # "passer-by", broken over two lines
+# "passer-by" broken over two lines, but not "pre-" before "and", or speech cut off at a paragraph's end.
+WRAPPED_HYPHEN = re.compile(r"(?<=\w)-[ \t\r]*\n[ \t]*(?=\w)(?!(and|or|to)\s)")
 
 
 def starts(words: Sequence[str]) -> list[int]:

@@ -25,7 +25,7 @@ def save_table(name: str, table: object) -> None:
 
 def document_key(words: Sequence[str]) -> str:
     """A short hash that names a document by its words, however their accents are encoded."""
-    content = json.dumps([unicodedata.normalize("NFC", word) for word in words])
+    content = json.dumps([unicodedata.normalize("NFC", word).replace("\xa0", " ") for word in words])
     return hashlib.sha256(content.encode("ascii")).hexdigest()[:16]
 
 

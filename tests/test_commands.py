@@ -141,3 +141,8 @@ def test_options_that_would_be_ignored_or_make_no_sense(scprg_py, llama_py, stor
 
 def test_the_readmes_story_is_a_bundled_one():
     assert (ROOT / "story.txt").read_bytes() == (files.SAMPLES / "stories/story.txt").read_bytes()
+
+
+def test_running_out_of_memory_is_a_message(llama_py, chat_model, monkeypatch):
+    monkeypatch.setattr("llama.Llama.from_pretrained", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "out of memory" in llama_py.refuses("--prompt", "Hi", "--model", chat_model)

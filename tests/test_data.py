@@ -164,7 +164,7 @@ def served(monkeypatch):
         server.shutdown()
 
 
-def test_a_bad_download_leaves_nothing_and_a_good_one_is_kept(served, scprg_py):
+def test_a_bad_download_leaves_nothing_and_a_good_one_is_kept(served, scprg_py, tmp_path, monkeypatch):
     good = archive()
     flipped = good[:-6] + bytes([good[-6] ^ 1]) + good[-5:]
     unparsable = archive(**{"RAMS_1.0c/data/dev.jsonlines": "{"})
@@ -185,6 +185,8 @@ def test_a_bad_download_leaves_nothing_and_a_good_one_is_kept(served, scprg_py):
     served["RAMS_1.0c.tar.gz"] = good, len(good)
     assert Corpus("rams").train[0].key == "train"
     served.clear()
+    (tmp_path / "rams").mkdir()  # an empty folder does not hide the cache
+    monkeypatch.setenv("EVENTLENS_DATA", str(tmp_path))
     assert "topic" in Corpus("rams").ontology["contact.meet.n/a"]
 
 

@@ -39,17 +39,19 @@ def scratch(tmp_path_factory):
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_text_of_any_length_is_decoded_rightly(scratch, words, encoding):
+    files.encoding_of.cache_clear()  # rewritten faster than the clock ticks
     scratch.write_bytes(" ".join(words).encode(encoding))
     assert files.read_text(scratch) == " ".join(words)
 
 
 @given(st.binary())
 def test_any_bytes_give_text_or_a_clear_error(scratch, raw):
+    files.encoding_of.cache_clear()
     scratch.write_bytes(raw)
     try:
         assert files.read_text(scratch).strip()
     except ValueError as error:
-        assert str(error).startswith(f"{scratch} is ")
+        assert str(error).startswith(f"{scratch} ")
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,7 @@ def test_any_bytes_give_text_or_a_clear_error(scratch, raw):
         (b"", "empty"),
         (b"\xef\xbb\xbf \r\n", "empty"),
         (bytes(range(256)), "binary"),
+        ("It’s a café".encode() + b" \x96 no.", "mixes"),
         (b"%PDF-1.7 text", "PDF"),
         (b"PK\x03\x04word/", "Word"),
         (b"\xd0\xcf\x11\xe0", "Word"),
@@ -96,6 +99,7 @@ def test_nothing_printed_can_drive_the_terminal(text):
     [
         "Dr. Li met Mrs. Roe on Jan. 5. | They left.",
         "“Stop!” she said. | “Why?” | Nobody knew… | 3 men ran.",
+        "So did I. | Mary left St. Ives for Baker St. | The door shut.",
         "she met dr. li. | “why?” | he left.",
         "J. K. Lee joined the U.S. Army at 9 a.m. | He quit.",
     ],

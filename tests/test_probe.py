@@ -241,3 +241,11 @@ def test_wrapping_at_a_hyphen_moves_no_boundary(llama_py, tiny, story):
         found.append(llama_py("--segment", story, *tiny))
     assert found[0]["strengths"] == found[1]["strengths"] != []
     assert [word + 1 for word in found[0]["boundaries"]] == found[1]["boundaries"]
+
+
+def test_analyse_takes_all_the_stories_and_spoils_no_other_probe(llama_py, tiny, story):
+    Path("other.txt").write_text("Bo ran. He fell.")
+    for path, out in [(story, "a"), ("other.txt", "a"), (story, "b")]:
+        llama_py("--probe", path, *tiny, "--out", out)
+    assert llama_py("--analyse", "a", "--out", "a")["stories"] == ["other", "tale"]
+    assert "another probe" in llama_py.refuses("--analyse", "a", "--out", "b")

@@ -160,7 +160,7 @@ def test_a_rams_run_predicts_types_and_asks_for_the_trigger(scprg_py, encoder, t
 
 def test_the_paper_preset_is_the_paper(scprg_py, small):
     recipe = scprg_py(*small, "--preset", "paper", "--epochs", 1, "--out", "run")["recipe"]
-    assert [recipe[key] for key in ("batch", "rate", "head_rate", "warmup", "dropout")] == [
+    assert [recipe[key] for key in ("batch", "rate", "head_rate", "warmup", "attention_dropout")] == [
         8,
         3e-5,
         1e-4,
@@ -177,3 +177,24 @@ def test_tsne_keeps_clusters_apart():
     points = explain.tsne(3 * random.normal(size=(3, 20))[labels] + random.normal(size=(60, 20)))
     nearest = np.linalg.norm(points[:, None] - points, axis=-1).argsort(1)[:, 1:10]
     assert (labels[nearest] == labels[:, None]).all()
+
+
+def test_two_runs_started_together_get_a_folder_each(scprg_py, small, monkeypatch):
+    build = train.build
+
+    def overtaken(*args):
+        monkeypatch.setattr(train, "build", build)
+        assert scprg_py(*small, "--epochs", 1, "--seed", 1)["folder"] == str(Path("runs/sample-quick"))
+        return build(*args)
+
+    monkeypatch.setattr(train, "build", overtaken)
+    assert scprg_py(*small, "--epochs", 1)["folder"] == str(Path("runs/sample-quick-2"))
+    assert json.loads(Path("runs/sample-quick/metrics.json").read_bytes())["recipe"]["seed"] == 1
+
+
+def test_a_folder_with_new_weights_is_another_encoder(scprg_py, small, encoder):
+    args = [*small, "--epochs", 1, "--model", shutil.copytree(encoder, "own"), "--out", "run"]
+    scprg_py(*args)
+    safetensors.torch.save_file({name: 2 * weight for name, weight in weights("own").items()}, "own/new")
+    os.replace("own/new", "own/model.safetensors")
+    assert "differs in weights" in scprg_py.refuses(*args)

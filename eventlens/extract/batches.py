@@ -1,4 +1,4 @@
-"""Events -> the sequence S of the paper's section 2.1 -> padded tensors."""
+"""Events -> the input sequence of the paper's section 2.1 -> padded tensors."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ def data_file(extractor: Extractor, path: Path, out: Path | None) -> tuple[dict[
         console.note(
             f"{sum(unknown.values())} events get no arguments, being of unknown types: {', '.join(unknown)}."
         )
-    fresh = (Path("runs", f"{path.stem}-predictions" + f"-{n}" * (n > 1)) for n in count(1))
+    fresh = files.numbered(Path("runs", f"{path.stem}-predictions"))
     target = (
         files.writable(out or next(folder for folder in fresh if not folder.exists())) / "predictions.jsonl"
     )

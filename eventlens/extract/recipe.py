@@ -13,8 +13,7 @@ class Recipe:
     rate: float  # the learning rate of the encoder
     head_rate: float  # and of everything else
     warmup: float = 0.1  # the share of the steps over which the rates rise; then they fall to zero
-    dropout: float = 0.1
-    attention_dropout: float = 0.0  # its masks are the costliest to draw
+    attention_dropout: float = 0.0  # the other dropout is 0.1; these masks are the costliest to draw
     context: int | None = None  # words read on each side of a trigger; None takes it from the training data
     paper: bool = False  # Eq. 10, one label for each span, and no trigger head
     pooling: str = "sum"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+import data
 from eventlens import console, files, hardware
 from eventlens.extract import report, score, store, train
 from eventlens.extract.corpus import Corpus, Split
@@ -45,23 +46,23 @@ def run(
     events = sum(len(document.events) for document in corpus.train)
     recipe = choose_recipe(preset, changes, corpus, events)
     request = asdict(recipe) | {"data": corpus.fingerprint(), "dtype": dtype}
-    folder = store.folder_for(
-        request, out, Path("runs", "-".join([corpus.name, preset, *(f"no-{x}" for x in recipe.without)]))
-    )
+    if Path(recipe.model).is_dir():  # a name is not enough: a folder's weights can be replaced
+        request["weights"] = [data.digest(path) for path in sorted(Path(recipe.model).glob("*.safetensors"))]
+    default = Path("runs", "-".join([corpus.name, preset, *(f"no-{part}" for part in recipe.without)]))
+    folder = store.folder_for(request, out, default)
     if (folder / "metrics.json").is_file():
         console.note(f"{folder} already holds this run, finished.")
         return json.loads((folder / "metrics.json").read_bytes()), folder
 
     files.writable(folder)
-    where = hardware.describe(on, precision)
-    console.note(
-        f"{recipe.model}: {recipe.epochs} epochs of {events:,} {corpus.name} events ({where}) -> {folder}"
-    )
     if (folder / store.CHECKPOINT).is_file():
         model = store.blank(folder).to_empty(device=on)
     else:
         model = train.build(recipe, corpus.train, corpus.ontology).to(on)
-        store.describe(folder, request, model)
+        while not store.claim(folder, request, model):
+            folder = files.writable(store.folder_for(request, out, default))
+    where = hardware.describe(on, precision)
+    console.note(f"{recipe.model} ({where}): {recipe.epochs} epochs of {events:,} events -> {folder}")
     progress = train.Trainer(model, recipe, corpus.train, precision).fit(corpus.held_out["dev"], folder)
     metrics = {
         "dataset": corpus.name,

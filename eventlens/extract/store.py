@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +19,23 @@ FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
 
 
+def conflict(folder: Path, request: dict[str, Any]) -> str | None:
+    """Why this run cannot have a folder, unless the folder is new or holds this very run."""
+    if not (folder / "run.json").is_file():
+        return "holds other files" if any(folder.glob("[!.]*")) else None
+    stored = files.read_stored(folder / "run.json", FORMAT).get("request", {})
+    differences = [key for key, value in json.loads(json.dumps(request)).items() if stored.get(key) != value]
+    return f"holds a run that differs in {', '.join(differences)}" if differences else None
+
+
 def folder_for(request: dict[str, Any], out: Path | None, default: Path) -> Path:
-    """A folder that is new or holds this very run. Without `out`: default, or default-2, and so on."""
-    for attempt in count(1):
-        folder = out or default.with_name(default.name + (f"-{attempt}" if attempt > 1 else ""))
-        if (folder / "run.json").is_file():
-            stored = files.read_stored(folder / "run.json", FORMAT).get("request", {})
-            differences = [
-                key for key, value in json.loads(json.dumps(request)).items() if stored.get(key) != value
-            ]
-            problem = f"holds a run that differs in {', '.join(differences)}" if differences else None
-        else:
-            problem = "holds other files" if any(folder.glob("[!.]*")) else None
-        if not problem:
-            break
-        if out:
-            raise ValueError(f"{out} {problem}. Name another folder with --out.")
-    return folder
+    if out and (reason := conflict(out, request)):
+        raise ValueError(f"{out} {reason}. Name another folder with --out.")
+    return out or next(folder for folder in files.numbered(default) if not conflict(folder, request))
 
 
-def describe(folder: Path, request: dict[str, Any], model: Model) -> None:
-    """Everything but the weights. run.json goes first, since it is what claims the folder."""
+def claim(folder: Path, request: dict[str, Any], model: Model) -> bool:
+    """Write everything but the weights. False if another run, started at the same time, got there first."""
     description = {
         "format": FORMAT,
         "request": request,
@@ -48,9 +43,11 @@ def describe(folder: Path, request: dict[str, Any], model: Model) -> None:
         "head": asdict(model.scprg.config),
         "layout": asdict(model.vocabulary.layout),
     }
-    files.write_json(folder / "run.json", description)
+    if not files.create(folder / "run.json", json.dumps(description, indent=1)) and conflict(folder, request):
+        return False
     files.write_json(folder / "ontology.json", model.vocabulary.ontology)
     files.write_text(folder / "tokenizer.json", model.vocabulary.tokenizer.backend.to_str())
+    return True
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], notes: Any) -> None:

@@ -63,7 +63,7 @@ def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> 
     for marker, name in vocabulary.names.items():  # a marker starts near its own name
         markers[marker - len(words)] = markers[marker - len(words)] / 2 + words[name].mean(0)
     config = replace(
-        pretrained.config, vocabulary=size, dropout=recipe.dropout, attention_dropout=recipe.attention_dropout
+        pretrained.config, vocabulary=size, dropout=0.1, attention_dropout=recipe.attention_dropout
     )
     with torch.device("meta"):
         encoder = bert.Bert(config)
@@ -129,7 +129,7 @@ class Trainer:
 
     def step(self, events: list[int], passages: list[int]) -> torch.Tensor:
         model, recipe, number = self.model.train(), self.recipe, self.progress.step
-        torch.manual_seed(recipe.seed * 2**32 + number)
+        torch.manual_seed(recipe.seed * 1_000_003 + number)  # a CPU keeps only the low 32 bits
         share = min(
             (number + 1) / (recipe.warmup * self.steps), (1 - number / self.steps) / (1 - recipe.warmup), 1
         )
@@ -226,7 +226,7 @@ class Trainer:
                         with tqdm.external_write_mode():
                             self.end_epoch(dev, folder)
                     progress.seconds = time.monotonic() - began
-                    if time.monotonic() - saved > SAVE_EVERY or progress.step == self.steps:
+                    if time.monotonic() - saved > SAVE_EVERY or progress.step % self.per_epoch == 0:
                         self.save(checkpoint)
                         saved = time.monotonic()
         return progress

@@ -62,8 +62,9 @@ def run_tests(results: list[Result]) -> dict[str, Any]:
         tests["heads"][tag] = t_test(a.mean(0).ravel(), b.mean(0).ravel(), "heads")  # Table 3
         tests["layers"][tag] = t_test(a.mean((0, 2)), b.mean((0, 2)), "layers")  # Table 2, on Eq. 1
         tests["wilcoxon"][tag] = list(map(signed_ranks, a.mean(2).T, b.mean(2).T))  # section 3.2
+        # Eq. 3 is a tag's mean over all layers and heads: one number for each story and condition.
         # Departure: heads and layers of one model are not independent samples. Stories are.
-        tests["stories"][tag] = t_test(a.mean((1, 2)), b.mean((1, 2)), "stories")  # on Eq. 3
+        tests["stories"][tag] = t_test(a.mean((1, 2)), b.mean((1, 2)), "stories")
         tests["stories"][tag] |= {"n": len(a), "segmentation": a.mean(), "control": b.mean()}
     defined = [test for test in tests["stories"].values() if test["p"] is not None]
     for test, corrected in zip(defined, stats.holm([test["p"] for test in defined]), strict=True):
@@ -89,7 +90,7 @@ def t_cells(test: dict[str, Any]) -> list[str]:
     return [f"{test['t']:.2f}", str(test["df"]), p_value(test["p"])]
 
 
-def tables(tests: dict[str, Any]) -> dict[str, list[list[str]]]:
+def tables(tests: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str, list[list[str]]]:
     """Rows of text by title, for the terminal and the report alike."""
     across = [["Tag", "stories", "change", "t", "df", "p", "Holm's p", "effect d"]]
     for tag, test in tests["stories"].items():
@@ -104,7 +105,7 @@ def tables(tests: dict[str, Any]) -> dict[str, list[list[str]]]:
     if len({tuple(row[1:]) for row in ranks[1:]}) == 1:
         ranks[1:] = [["all", *ranks[1][1:]]]
     header = ["Tag", "t", "df", "p"]
-    return {
+    return ({"Replies": reply_table(replies)} if replies else {}) | {
         "Across layers (Table 2)": [
             header,
             *([tag, *t_cells(test)] for tag, test in tests["layers"].items()),
@@ -162,6 +163,9 @@ def method(results: list[Result]) -> list[str]:
     for result in results:
         sources.setdefault(result.details["tag_source"], []).append(result.story)
     tags = "; ".join(f"{source} for {', '.join(stories)}" for source, stories in sources.items())
+    unbroken = [result.story for result in results if not result.details["boundaries"]]
+    if unbroken and settings["reply"] == "replay":
+        reply += f" No boundary was found in {', '.join(unbroken)}, so there only the prompts differ."
     model = f"{settings['model']} in {settings['dtype']}"
     return [
         f"{model}: {measure}, with words matched to tokens by {settings['align']}.",
@@ -185,6 +189,5 @@ def reply_table(replies: list[dict[str, Any]]) -> list[list[str]]:
 
 
 def summary(results: list[Result], tests: dict[str, Any], replies: list[dict[str, Any]]) -> str:
-    shown = ({"Replies": reply_table(replies)} if replies else {}) | tables(tests)
-    parts = [f"{title}\n{console.table(rows)}" for title, rows in shown.items()]
+    parts = [f"{title}\n{console.table(rows)}" for title, rows in tables(tests, replies).items()]
     return "\n\n".join(["\n".join(method(results)), *parts, "\n".join(conclusion(tests, len(results)))])

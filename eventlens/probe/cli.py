@@ -19,7 +19,7 @@ EXAMPLES = """examples:
   %(prog)s --segment story.txt --strength 1    fewer, larger events
   %(prog)s --prompt "What is an event?"
 """
-LONGEST_SENTENCE = 300  # words; a text that is one longer "sentence" has lost its punctuation
+LONGEST_SENTENCE = 300  # words; a text whose sentences average more has lost its punctuation
 
 
 def make_parser() -> console.Parser:
@@ -125,16 +125,18 @@ def analyse(args: argparse.Namespace) -> None:
     found = results.load_all(args.analyse)
     folder = files.writable(args.out or Path("probes", f"{args.analyse.resolve().name}-analysis"))
     results.check_ours(folder)
+    if any(folder.glob("*_seg")) and not folder.samefile(args.analyse):
+        raise ValueError(f"{folder} holds another probe. Name another folder with --out.")
     console.show(*report.publish(found, folder), args.json)
 
 
 def segment(args: argparse.Namespace) -> None:
     story = unicodedata.normalize("NFC", files.read_text(args.segment))
     words = settings.collapse(story).split()
-    if len(words) > LONGEST_SENTENCE and not sentences.starts(words):
+    if len(words) > LONGEST_SENTENCE * (1 + (ends := len(sentences.starts(words)))):
         raise ValueError(
-            f"{args.segment} has {len(words)} words and no sentence ends, and events are cut only between "
-            "sentences. Add full stops and capitals."
+            f"{args.segment} has {len(words)} words and {ends or 'no'} sentence ends. Events are cut only "
+            "between sentences, so add full stops and capitals."
         )
     from eventlens import hardware
     from eventlens.probe import tasks

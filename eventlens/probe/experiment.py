@@ -1,6 +1,8 @@
 """The study's experiment (its section 2): one story under two prompts -> attention by part of speech.
 
 Read in order: Prompt, Meter, the two alignments, run_condition, run_story.
+Eq. 2 is `attend` in llama.py, Eq. 1 is Meter and by_tag here, and Eq. 3 is in analysis.py.
+
 Axes: L layers, H heads, P tokens of the prompt, n queries of a block.
 """
 
@@ -102,6 +104,7 @@ class Meter:
     def __call__(self, layer: int, first: int, weights: Tensor, output: Tensor) -> None:
         totals, n = self.totals[layer], weights.size(2)
         if self.measure == "received":
+            # The column sums, as a product: sums[h, k] = sum over q of counts[q] * weights[h, q, k]
             sums = (self.counts[:, first : first + n] @ weights[0])[:, 0, : totals.size(1)]  # [H, keys]
             totals[:, : sums.size(1)] += sums
         elif first < totals.size(1):
@@ -134,7 +137,10 @@ def align_by_ids(prompt: Prompt, words: Words, text: str, tokenizer: llama.Token
 def by_tag(
     totals: NDArray[np.float32], words: Words, tokens: list[list[int]]
 ) -> dict[str, NDArray[np.float64]]:
-    """Eq. 1 before its mean over heads: [L, H] for each tag. As in the authors' code, the sum is a mean."""
+    """Eq. 1 before its mean over heads: [L, H] for each tag.
+
+    Departure: the paper adds up a tag's tokens. Its code then divides by their number, and so do we.
+    """
     counts = {tag: np.zeros(totals.shape[-1]) for tag in pos_tags.TAGS}
     for (_, _, tag), positions in zip(words, tokens, strict=True):
         np.add.at(counts[tag], positions, 1)

@@ -10,7 +10,7 @@ from eventlens import console, figures, files, pages
 from eventlens.probe import analysis
 from eventlens.probe.results import FORMAT, Result
 
-UNIT = "attention per token"
+UNITS = {"received": "attention per token", "output": "output norm per token"}
 
 
 def publish(results: list[Result], folder: Path) -> tuple[dict[str, Any], str]:
@@ -31,6 +31,7 @@ def publish(results: list[Result], folder: Path) -> tuple[dict[str, Any], str]:
     }
     files.write_json(folder / "results.json", record)
     pairs = analysis.paired(results)
+    unit = UNITS[results[0].details.get("settings", {}).get("measure", "received")]
     means = {
         "segmentation": [a.mean() for a, _ in pairs.values()],
         "control": [b.mean() for _, b in pairs.values()],
@@ -41,27 +42,27 @@ def publish(results: list[Result], folder: Path) -> tuple[dict[str, Any], str]:
         method=analysis.method(results),
         conclusion=analysis.conclusion(tests, len(results)),
         overview=figures.bars(
-            "Attention by part of speech (Fig. 30)", list(pairs), means, "part of speech", UNIT
+            "Attention by part of speech (Fig. 30)", list(pairs), means, "part of speech", unit
         ),
-        tables=({"Replies": analysis.reply_table(replies)} if replies else {}) | analysis.tables(tests),
-        tags={tag: tag_figures(tag, a.mean(0), b.mean(0)) for tag, (a, b) in pairs.items()},
+        tables=analysis.tables(tests, replies),
+        tags={tag: tag_figures(tag, a.mean(0), b.mean(0), unit) for tag, (a, b) in pairs.items()},
         stories=[story_view(result) for result in results if result.details],
     )
     console.note(f"Report: {folder / 'report.html'}")
     return record | {"folder": str(folder)}, analysis.summary(results, tests, replies)
 
 
-def tag_figures(tag: str, a: analysis.Array, b: analysis.Array) -> list[figures.Figure]:
+def tag_figures(tag: str, a: analysis.Array, b: analysis.Array, unit: str) -> list[figures.Figure]:
     """Fig. 2-29 for one tag, from both conditions' [layers, heads]."""
     layers, heads = ([str(index + 1) for index in range(size)] for size in a.shape)
     shared = max(a.max(), b.max())
     panels = [("segmentation", a, shared), ("control", b, shared), ("difference", a - b, None)]
     maps = [
-        figures.heat_map(f"{tag}: {name}", x, layers, heads, "layer", "head", UNIT, top)
+        figures.heat_map(f"{tag}: {name}", x, layers, heads, "layer", "head", unit, top)
         for name, x, top in panels
     ]
     by_layer = {"segmentation": a.mean(1).tolist(), "control": b.mean(1).tolist()}
-    return [*maps, figures.bars(f"{tag}: mean of each layer", layers, by_layer, "layer", UNIT)]
+    return [*maps, figures.bars(f"{tag}: mean of each layer", layers, by_layer, "layer", unit)]
 
 
 def story_view(result: Result) -> dict[str, Any]:

@@ -69,10 +69,13 @@ def read_array(path: Path) -> NDArray[np.float64]:
 
 
 def load_all(folder: Path) -> list[Result]:
-    """The stories of the folder's last finished probe, or else all that it holds."""
+    """Every story of a folder, but for those that were run with other settings than its last probe's."""
     stories = sorted(path.name.removesuffix("_seg") for path in folder.glob("*_seg"))
     if (folder / "results.json").is_file():
-        stories = files.read_stored(folder / "results.json", FORMAT).get("stories", stories)
+        last = files.read_stored(folder / "results.json", FORMAT).get("settings")
+        if others := [story for story in stories if details(folder, story).get("settings") != last]:
+            console.note(f"Left out, having other settings than results.json: {', '.join(others)}.")
+        stories = [story for story in stories if story not in others]
     results = [load(folder, story) for story in stories]
     shapes = {array.shape for r in results for arrays in r.arrays.values() for array in arrays.values()}
     if not shapes:

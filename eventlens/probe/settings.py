@@ -8,7 +8,9 @@ from pathlib import Path
 from eventlens import files, sentences
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STRENGTH = 0.5  # the least strength of a boundary, in standard deviations; docs/probe.md says why
+STRENGTH = (
+    0.5  # the least strength of a boundary, in standard deviations; docs/results.md says how it was chosen
+)
 CONDITIONS = {"seg": "segmentation", "noseg": "control"}  # the study's folder names, and ours
 
 # Section 2.3 of the study, word for word.
