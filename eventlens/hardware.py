@@ -1,6 +1,7 @@
 """Choosing the device and the precision."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -26,6 +27,12 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD: reuse blocks of up to 32 MB
         ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+
+
+def keep_few_kernels() -> None:
+    """torch keeps a CPU kernel for each of the last 1,024 shapes, and memory would grow with every batch."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")  # both are read at the first product
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -94,6 +94,7 @@ def split(text: str, format: str) -> Reading:
 
 class Extractor:
     def __init__(self, run: str | Path, device: str | None = None, dtype: str | None = None) -> None:
+        hardware.keep_few_kernels()
         self.model = store.load(Path(run), *hardware.choose(device, dtype))
 
     def __call__(self, text: str, trigger: str | None = None, event: str | None = None) -> list[Event]:
