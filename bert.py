@@ -51,11 +51,8 @@ class Config:
             raise ValueError(f"This is a {kind} model. Choose a BERT or RoBERTa one.")
         if config.get("quantization_config"):
             raise ValueError("This model is quantised. Choose its unquantised original.")
-        for key, usual in {
-            "hidden_act": "gelu",
-            "position_embedding_type": "absolute",
-            "is_decoder": False,
-        }.items():
+        assumed = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+        for key, usual in assumed.items():
             if config.get(key, usual) != usual:
                 raise ValueError(f"This model has {key}={config[key]}. Choose one with {key}={usual}.")
         try:
@@ -119,9 +116,8 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, bias: Tensor, explicit: bool) -> tuple[Tensor, Tensor | None]:
         """[B, T, D] -> [B, T, D], and the attention weights [B, H, T, T] if explicit."""
         rate = self.config.dropout * self.training
-        q, k, v = (
-            part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)
-        )
+        qkv = self.qkv(x).unflatten(-1, (3, self.config.heads, -1))  # [B, T, 3, H, E]
+        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B, H, T, E]
         mixed, weights = attend(q, k, v, bias, self.config.attention_dropout * self.training, explicit)
         x = self.attention_norm(x + dropout(self.out(mixed.transpose(1, 2).flatten(2)), rate))
         x = self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), rate))
@@ -241,12 +237,9 @@ def read_tensors(name: str | Path) -> dict[str, Tensor]:
     for path in (fetch(name, file) for file in sorted(files)):
         try:
             with safetensors.safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    plain = (
-                        re.sub(r"^(bert|roberta)\.", "", key)
-                        .replace(".gamma", ".weight")
-                        .replace(".beta", ".bias")
-                    )
+                for key in file.offset_keys():
+                    plain = re.sub(r"^(bert|roberta)\.", "", key)
+                    plain = plain.replace(".gamma", ".weight").replace(".beta", ".bias")
                     tensors[plain] = file.get_tensor(key)
         except safetensors.SafetensorError:
             raise ValueError(f"{path} is cut short or damaged. Delete it and get it again.") from None

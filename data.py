@@ -124,9 +124,8 @@ def from_rams(record: dict[str, Any]) -> Document:
     if not isinstance(types[0], list):
         raise ValueError('a trigger is written [start, end, [["type", 1.0]]]')
     event = Event(key, name_of(types[0][0]), span_of(start, last + 1, len(words)), arguments)
-    return Document(
-        key, "rams", words, [i for i, sentence in enumerate(sentences) for _ in sentence], [event]
-    )
+    sentence = [i for i, tokens in enumerate(sentences) for _ in tokens]
+    return Document(key, "rams", words, sentence, [event])
 
 
 def from_wikievents(record: dict[str, Any]) -> Document:
@@ -271,9 +270,8 @@ def split_file(folder: Path, split: str) -> Path | None:
 
 
 def ontology_file(folder: Path) -> Path | None:
-    return next(
-        (path for path in (folder / ONTOLOGY, folder.parent / "scorer" / ONTOLOGY) if path.is_file()), None
-    )
+    places = [folder / ONTOLOGY, folder.parent / "scorer" / ONTOLOGY]
+    return next(filter(Path.is_file, places), None)
 
 
 def digest(path: Path) -> str:
@@ -302,9 +300,7 @@ def copy_members(archive: Path, folder: Path) -> None:
                 if member.size > MAX_BYTES:
                     raise ValueError(f"{member.name} in {archive} is over the limit of {MAX_BYTES >> 20} MB.")
                 if member.isfile() and path.name in expected and (source := tar.extractfile(member)):
-                    target = (
-                        folder / "coref" / path.name if path.parent.name == "coref" else folder / path.name
-                    )
+                    target = (folder / "coref" if path.parent.name == "coref" else folder) / path.name
                     if target.exists():
                         raise ValueError(f"{archive} holds {path.name} twice. Unpack it and name one folder.")
                     target.write_bytes(source.read())
@@ -333,9 +329,8 @@ def download(dataset: str, folder: Path) -> None:
                 if not path or not list(documents(path.read_text("utf-8").split("\n"), path.name)):
                     raise ValueError(f"it has no {split} documents")
             for path in whole.glob("coref/*"):
-                list(
-                    records(path.read_text("utf-8").split("\n"), path.name, lambda record: record["clusters"])
-                )
+                lines = path.read_text("utf-8").split("\n")
+                list(records(lines, path.name, lambda record: record["clusters"]))
             if folder.is_dir():
                 folder.rmdir()
             whole.rename(folder)

@@ -114,16 +114,13 @@ class RMSNorm(nn.Module):
 
 def rope_frequencies(config: Config) -> Tensor:
     """[E / 2] radians that each pair of a head's dimensions turns for each position."""
-    rope = config.rope
-    frequencies = 1 / rope["rope_theta"] ** (
-        torch.arange(0, config.head_width, 2, device="cpu") / config.head_width
-    )
+    rope, E = config.rope, config.head_width
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, E, 2, device="cpu") / E)
     if rope["rope_type"] == "llama3":
         # Llama 3.1 stretches its context: slow pairs turn `factor` times slower, fast ones as before.
         turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
-        kept = (
-            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        ).clamp(0, 1)
+        slow, fast = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = ((turns - slow) / (fast - slow)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
     return frequencies
 
@@ -210,6 +207,9 @@ class Layer(nn.Module):
         self.up_proj = linear(config.width, config.feed_forward)
         self.down_proj = linear(config.feed_forward, config.width)
 
+    def heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+
     def forward(
         self,
         x: Tensor,
@@ -220,10 +220,8 @@ class Layer(nn.Module):
     ) -> Tensor:
         """[B, T, D] -> [B, T, D]"""
         h = self.input_layernorm(x)
-        q, k, v = (
-            p(h).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
-            for p in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q = self.heads(self.q_proj(h))  # [B, H, T, E]
+        k, v = self.heads(self.k_proj(h)), self.heads(self.v_proj(h))  # [B, G, T, E]
         q, k = rotate(q, *turn), rotate(k, *turn)
         if cache:
             k, v = cache.extend(self.index, k, v)
@@ -237,9 +235,8 @@ class Llama(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, self.frequencies = config, rope_frequencies(config)
-        self.embed_tokens = nn.Embedding.from_pretrained(
-            torch.zeros(config.vocabulary, config.width), freeze=False
-        )
+        blank = torch.zeros(config.vocabulary, config.width)  # random rows would only cost time to draw
+        self.embed_tokens = nn.Embedding.from_pretrained(blank, freeze=False)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.norm = RMSNorm(config)
         self.lm_head = None if config.tied else nn.Linear(config.width, config.vocabulary, bias=False)
@@ -312,10 +309,10 @@ class Llama(nn.Module):
         tokens, end = list(prompt), len(prompt) + max_tokens
         cache, random = Cache(end), torch.Generator(self.device).manual_seed(seed)
         drafter = Drafter(tokens, stop)
-        held: list[tuple[int, int, Tensor, Tensor]] = []
+        held: list[tuple[int, int, Tensor, Tensor]] = []  # attention, until its draft is judged
         if watch and len(tokens) > 1:  # the prompt's attention need not be held back, as a draft's is
             self.read(torch.tensor([tokens[:-1]], device=self.device), cache, watch)
-        while len(tokens) < end or (watch and cache.length < end):
+        while len(tokens) < end or (watch and cache.length < end):  # `watch` needs the last token read too
             draft = drafter.propose(end - len(tokens))
             ids = torch.tensor([tokens[cache.length :] + draft], device=self.device)
             hidden = self.read(ids, cache, (lambda *block: held.append(block)) if watch else None)
@@ -352,10 +349,7 @@ class Llama(nn.Module):
             model = cls(config)
         state = {}
         for ours, blank in model.state_dict().items():
-            theirs = re.sub(
-                r"[qkvo]_proj", r"self_attn.\g<0>", re.sub(r"(gate|up|down)_proj", r"mlp.\g<0>", ours)
-            )
-            theirs = theirs if ours == "lm_head.weight" else f"model.{theirs}"
+            theirs = published_name(ours)
             if theirs not in homes or homes[theirs][1] != list(blank.shape):
                 raise ValueError(
                     f"{name} has no tensor {theirs} of shape {list(blank.shape)}. Get the model again."
@@ -420,13 +414,10 @@ class Tokenizer:
         self.backend.no_padding()
         # `defuse` breaks a special token's text with a NUL, which goes again once special tokens are matched.
         steps = [tokenizers.normalizers.Replace("\0", ""), self.backend.normalizer]
-        self.backend.normalizer = tokenizers.normalizers.Sequence(
-            [step for step in steps if step is not None]
-        )
+        self.backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
         added = self.backend.get_added_tokens_decoder().values()
-        self.special = re.compile(
-            "|".join(re.escape(token.content) for token in added if token.special) or "\0"
-        )
+        special = [re.escape(token.content) for token in added if token.special]
+        self.special = re.compile("|".join(special) or "\0")
 
     def defuse(self, text: str) -> str:
         text.encode()  # half a surrogate pair is no text, and is refused here
@@ -435,11 +426,8 @@ class Tokenizer:
     def tokens(self, defused: str, start_token: bool) -> Tokens:
         encoding = self.backend.encode(defused, add_special_tokens=start_token)
         breaks = [match.start() for match in re.finditer("\0", defused)]
-        offsets = [
-            (a - bisect.bisect_left(breaks, a), b - bisect.bisect_left(breaks, b))
-            for a, b in encoding.offsets
-        ]
-        return Tokens(encoding.ids, offsets)
+        before = partial(bisect.bisect_left, breaks)  # offsets count the NULs, and the real text has none
+        return Tokens(encoding.ids, [(a - before(a), b - before(b)) for a, b in encoding.offsets])
 
     def encode(self, text: str, start_token: bool = False) -> Tokens:
         return self.tokens(self.defuse(text), start_token)
@@ -497,6 +485,13 @@ class Tokenizer:
 
 
 # Checkpoints
+
+
+def published_name(ours: str) -> str:
+    """layers.3.up_proj.weight -> model.layers.3.mlp.up_proj.weight"""
+    name = re.sub(r"[qkvo]_proj", r"self_attn.\g<0>", ours)
+    name = re.sub(r"(gate|up|down)_proj", r"mlp.\g<0>", name)
+    return name if name == "lm_head.weight" else f"model.{name}"
 
 
 def weight_files(name: str | Path) -> list[Path]:

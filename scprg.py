@@ -151,10 +151,7 @@ class SCPRG(nn.Module):
         if batch.ids.size(1) <= self.encoder.config.max_tokens:
             out = self.encoder(batch.ids, batch.mask, attention_layers=[-1])
             return out.hidden, out.attention[0].mean(1)  # the mean over heads of Eq. 2 and 4
-        masks = (
-            batch.mask.cpu(),
-            batch.is_word.cpu(),
-        )  # windows are planned here, so a GPU is not kept waiting
+        masks = batch.mask.cpu(), batch.is_word.cpu()  # planning windows on a GPU would stall it for each
         hidden, attention = zip(*map(self.encode_windows, batch.ids, *masks), strict=True)
         return torch.stack(hidden), torch.stack(attention)
 

@@ -17,7 +17,7 @@ import bert
 import llama
 from data import Document
 from eventlens import files, hardware
-from eventlens.extract import train
+from eventlens.extract import train, untrained
 from eventlens.extract.corpus import Corpus
 from eventlens.extract.recipe import BERT_BASE, PRESETS
 from eventlens.probe import experiment, settings
@@ -36,7 +36,7 @@ def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device) -
     pairs = pairs[:: len(pairs) // count][:count]
     if side == "ours":
         recipe = replace(PRESETS["base"], model=BERT_BASE)
-        model = train.build(recipe, corpus.train, corpus.ontology).to(device)
+        model = untrained.build(recipe, corpus.train, corpus.ontology).to(device)
         if training:
             documents: list[Document] = [document for document, _ in pairs]
             trainer = train.Trainer(model, recipe, documents, dtype)

@@ -26,13 +26,8 @@ class Figure:
     """A plot of `width` by `height` pixels whose top left corner is (0, 0), with margins around it."""
 
     def __init__(self, title: str, width: float, height: float, x_label: str, y_label: str) -> None:
-        self.title, self.width, self.height, self.x_label, self.y_label = (
-            title,
-            width,
-            height,
-            x_label,
-            y_label,
-        )
+        self.title, self.x_label, self.y_label = title, x_label, y_label
+        self.width, self.height = width, height
         self.left, self.bottom, self.right = 40.0, 40.0, 16.0
         self.parts: list[str] = []
 

@@ -1,6 +1,7 @@
 """Where sentences start. Line breaks end none, so a text splits alike however it is wrapped."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 OPENERS, CLOSERS = "\"'“‘«([", "\"'”’»)]*_"
@@ -13,6 +14,11 @@ STARTERS = re.compile(
 )
 # "passer-by" broken over two lines, but not "pre-" before "and", or speech cut off at a paragraph's end.
 WRAPPED_HYPHEN = re.compile(r"(?<=\w)-[ \t\r]*\n[ \t]*(?=\w)(?!(and|or|to)\s)")
+
+
+def collapse(text: str) -> str:
+    """One line with single spaces: the same however the text was wrapped and its accents encoded."""
+    return " ".join(WRAPPED_HYPHEN.sub("-", unicodedata.normalize("NFC", text)).split())
 
 
 def starts(words: Sequence[str]) -> list[int]:

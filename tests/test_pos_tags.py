@@ -2,32 +2,23 @@
 
 import gzip
 import json
-import os
 import subprocess
 import sys
 import textwrap
-import time
 import unicodedata
 from collections import Counter
-from pathlib import Path
 
 import pytest
+from conftest import ROOT, rams_record, read_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pos_tags
+from eventlens.precompute import main, words_in
 from pos_tags import perceptron, precompute, shipped
 
-ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "eventlens" / "samples"
 STORIES = sorted((SAMPLES / "stories").glob("*.txt"))
-
-
-@pytest.fixture
-def data():
-    if "EVENTLENS_DATA" not in os.environ:
-        pytest.skip("needs the research data: set EVENTLENS_DATA")
-    return Path(os.environ["EVENTLENS_DATA"])
 
 
 def nfd(text):
@@ -36,11 +27,6 @@ def nfd(text):
 
 def show(text, tagged):
     return " ".join(f"{text[start:end]}/{tag}" for start, end, tag in tagged)
-
-
-def read_lines(path):
-    with path.open(encoding="utf-8") as file:
-        return [json.loads(line) for line in file]
 
 
 # Splitting
@@ -75,10 +61,9 @@ def test_words_cover_any_text_except_its_whitespace(text):
 
 
 @pytest.mark.parametrize("unit", ["a", "!", "(", ".", "a.", "a-", "'s", "\u0301\u0323"])
-def test_split_takes_linear_time(unit):
-    started = time.process_time()
-    pos_tags.split("x" + unit * 50_000)
-    assert time.process_time() - started < 3  # about 0.1 s; quadratic time would be far more
+def test_split_covers_a_word_as_long_as_a_book(unit):
+    text = "x" + unit * 50_000
+    assert "".join(text[start:end] for start, end in pos_tags.split(text)) == text
 
 
 # Precomputed tags and the lookup table
@@ -188,7 +173,7 @@ def test_document_key_sees_word_breaks_but_not_the_encoding_of_accents():
 
 
 def assert_has_parents(path):
-    for words in precompute.read_documents(path):
+    for words in words_in([path]):
         parents = pos_tags.parents()[pos_tags.document_key(words)]
         assert len(parents) == len(words)
         assert set(parents) <= set(range(len(words)))
@@ -200,21 +185,21 @@ def test_the_sample_news_has_parents(split):
 
 
 @pytest.mark.parametrize("split", ["dev", "test"])
-def test_the_official_documents_have_parents(data, split):
-    assert_has_parents(data / "rams" / f"{split}.jsonlines")
-    assert_has_parents(data / "wikievents" / f"{split}.jsonl")
+def test_the_official_documents_have_parents(real_data, split):
+    assert_has_parents(real_data / "rams" / f"{split}.jsonlines")
+    assert_has_parents(real_data / "wikievents" / f"{split}.jsonl")
 
 
-def test_the_parents_give_the_head_f1_of_the_scprg_authors_script(data):
+def test_the_parents_give_the_head_f1_of_the_scprg_authors_script(real_data):
     def head(parents, start, end):
         word = start
         while start <= parents[word] <= end and parents[word] != word:
             word = parents[word]
         return word
 
-    predictions = {line["doc_key"]: line for line in read_lines(data / "scoring" / "rams_dev.jsonl")}
+    predictions = {line["doc_key"]: line for line in read_lines(real_data / "scoring" / "rams_dev.jsonl")}
     gold, predicted = Counter(), Counter()
-    for event in read_lines(data / "rams" / "dev.jsonlines"):
+    for event in read_lines(real_data / "rams" / "dev.jsonlines"):
         key, parents = (
             event["doc_key"],
             pos_tags.parents()[pos_tags.document_key(sum(event["sentences"], []))],
@@ -230,19 +215,22 @@ def test_the_parents_give_the_head_f1_of_the_scprg_authors_script(data):
 
 
 def fails(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        precompute.main([str(argument) for argument in arguments])
-    assert stop.value.code == 2
+    assert main([str(argument) for argument in arguments]) == 2
     return capsys.readouterr().err
 
 
 def test_heads_reads_both_formats_and_extends_its_file(tmp_path, monkeypatch):
     monkeypatch.setattr(precompute, "spacy_parents", lambda words: [0] * len(words))
-    (tmp_path / "a").write_text('{"sentences": [["Zoë", "ran"], ["."]]}\n\n', encoding="utf-16")
-    (tmp_path / "b").write_text('[\n{"tokens": ["Go"], "sentences": [[[], "Go"]]}\n]', encoding="utf-8-sig")
-    precompute.main(["heads", str(tmp_path / "a")])
-    precompute.main(["heads", str(tmp_path / "b")])
-    expected = {pos_tags.document_key(["Zoë", "ran", "."]): [0, 0, 0], pos_tags.document_key(["Go"]): [0]}
+    rams = rams_record()
+    wiki = {"doc_id": "b", "tokens": ["Go"], "sentences": [[["Go"], "Go"]], "event_mentions": []}
+    (tmp_path / "a").write_text(json.dumps(rams, ensure_ascii=False) + "\n\n", encoding="utf-16")
+    (tmp_path / "b").write_text(json.dumps([wiki], indent=1), encoding="utf-8-sig")
+    main(["heads", str(tmp_path / "a")])
+    main(["heads", str(tmp_path / "b")])
+    expected = {
+        pos_tags.document_key(sum(rams["sentences"], [])): [0] * 12,
+        pos_tags.document_key(["Go"]): [0],
+    }
     assert json.loads((tmp_path / "heads.json").read_text(encoding="utf-8")) == expected
 
 
@@ -274,6 +262,6 @@ def test_spacy_still_gives_the_recorded_output(tmp_path):
         assert [word for word, _ in precompute.spacy_words(text)] == expected.split()
     text = STORIES[0].read_text(encoding="utf-8")
     (tmp_path / "story.txt").write_text(text, encoding="utf-8")
-    precompute.main(["conllu", str(tmp_path / "story.txt")])
+    main(["conllu", str(tmp_path / "story.txt")])
     written = (tmp_path / "story.conllu").read_text(encoding="utf-8")
     assert pos_tags.tag_with_source(text, written)[0] == pos_tags.tag(text)

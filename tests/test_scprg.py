@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import scprg
 from data import Argument, Document, Event, infer_ontology
-from eventlens.extract import batches, train
+from eventlens.extract import batches, untrained
 from eventlens.extract.recipe import Recipe
 
 CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ DOCUMENTS = [
 
 
 def build(encoder, documents=DOCUMENTS, **changes):
-    model = train.build(
+    model = untrained.build(
         Recipe(str(encoder), 1, 2, 0, 0, **changes), documents, infer_ontology(documents)
     ).eval()
     examples = [model.vocabulary.example(d, d.events[0]) for d in documents]

@@ -14,7 +14,8 @@ import torch
 from conftest import ROOT, edit_json, rams_folder, rams_record, read_lines, write_lines
 
 from eventlens import files
-from eventlens.extract import explain, train
+from eventlens.extract import train, untrained
+from eventlens.extract.tsne import tsne
 
 
 @pytest.fixture
@@ -160,13 +161,8 @@ def test_a_rams_run_predicts_types_and_asks_for_the_trigger(scprg_py, encoder, t
 
 def test_the_paper_preset_is_the_paper(scprg_py, small):
     recipe = scprg_py(*small, "--preset", "paper", "--epochs", 1, "--out", "run")["recipe"]
-    assert [recipe[key] for key in ("batch", "rate", "head_rate", "warmup", "attention_dropout")] == [
-        8,
-        3e-5,
-        1e-4,
-        0.05,
-        0.1,
-    ]
+    published = {"batch": 8, "rate": 3e-5, "head_rate": 1e-4, "warmup": 0.05, "attention_dropout": 0.1}
+    assert {key: recipe[key] for key in published} == published
     assert all(name.startswith("scprg.") for name in weights("run"))
     assert "--event" in scprg_py.refuses("--checkpoint", "run", "--text", "Al met Bo.", "--trigger", "met")
 
@@ -174,20 +170,20 @@ def test_the_paper_preset_is_the_paper(scprg_py, small):
 def test_tsne_keeps_clusters_apart():
     random = np.random.default_rng(0)
     labels = np.arange(60) % 3
-    points = explain.tsne(3 * random.normal(size=(3, 20))[labels] + random.normal(size=(60, 20)))
+    points = tsne(3 * random.normal(size=(3, 20))[labels] + random.normal(size=(60, 20)))
     nearest = np.linalg.norm(points[:, None] - points, axis=-1).argsort(1)[:, 1:10]
     assert (labels[nearest] == labels[:, None]).all()
 
 
 def test_two_runs_started_together_get_a_folder_each(scprg_py, small, monkeypatch):
-    build = train.build
+    build = untrained.build
 
     def overtaken(*args):
-        monkeypatch.setattr(train, "build", build)
+        monkeypatch.setattr(untrained, "build", build)
         assert scprg_py(*small, "--epochs", 1, "--seed", 1)["folder"] == str(Path("runs/sample-quick"))
         return build(*args)
 
-    monkeypatch.setattr(train, "build", overtaken)
+    monkeypatch.setattr(untrained, "build", overtaken)
     assert scprg_py(*small, "--epochs", 1)["folder"] == str(Path("runs/sample-quick-2"))
     assert json.loads(Path("runs/sample-quick/metrics.json").read_bytes())["recipe"]["seed"] == 1
 

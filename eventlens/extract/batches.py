@@ -11,7 +11,7 @@ from torch import Tensor
 
 import bert
 import scprg
-from data import Document, Event, Ontology
+from data import Document, Event, Ontology, Span
 from scprg import Indices
 
 MOST_PIECES = 16  # of one word, so that a page-long "word" cannot fill the encoder
@@ -41,6 +41,10 @@ class Example:
     role_at: list[int]
     first: Indices  # each candidate span's first word
     last: Indices  # and its last
+
+    def span(self, candidate: int) -> Span:
+        """Where a candidate is in the document."""
+        return self.offset + int(self.first[candidate]), self.offset + int(self.last[candidate]) + 1
 
 
 class Vocabulary:
@@ -98,12 +102,10 @@ class Vocabulary:
 
         sizes = np.array([len(word) for word in pieces])
         excluded = np.array([word in layout.excluded for word in words])
-        first, last = scprg.candidates(
-            sizes, np.array(document.sentence[offset:stop]), excluded, layout.longest_span
-        )
-        return Example(
-            ids, offset, np.array(starts), starts + sizes - 1, starts[left] - 1, roles, role_at, first, last
-        )
+        sentence = np.array(document.sentence[offset:stop])
+        first, last = scprg.candidates(sizes, sentence, excluded, layout.longest_span)
+        ends, trigger = starts + sizes - 1, starts[left] - 1
+        return Example(ids, offset, np.array(starts), ends, trigger, roles, role_at, first, last)
 
     def batch(self, examples: Sequence[Example], device: torch.device) -> scprg.Batch:
         ids, mask = pad([e.ids for e in examples])
@@ -140,9 +142,8 @@ def gold(examples: Sequence[Example], events: Sequence[Event], batch: scprg.Batc
                 boundaries[b, e.starts[first], 0] = boundaries[b, e.ends[last], 1] = 1
                 span = np.flatnonzero((e.first == first) & (e.last == last))
                 roles[b, span, 1 + names.index(argument.role.casefold())] = True
-    return scprg.Gold(
-        *(torch.from_numpy(x).to(batch.ids.device, non_blocking=True) for x in (roles, boundaries))
-    )
+    tensors = (torch.from_numpy(x).to(batch.ids.device, non_blocking=True) for x in (roles, boundaries))
+    return scprg.Gold(*tensors)
 
 
 def pad(rows: Sequence[ArrayLike], fill: int = 0) -> tuple[Tensor, Tensor]:

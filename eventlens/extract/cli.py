@@ -19,6 +19,7 @@ EXAMPLES = """examples:
   %(prog)s --checkpoint runs/sample-quick --predict article.txt --out article
   %(prog)s --dataset rams --score runs/rams-quick/test.predictions.jsonl
 """
+PARTS = ["stcp", "rlig", "ase"]
 RECIPE = ["model", "epochs", "seed", "without", "pooling", "context"]
 
 
@@ -37,27 +38,10 @@ def make_parser() -> console.Parser:
     add("--epochs", type=number(int, 1), metavar="N", help="(default: the preset's; more for small data)")
     add("--limit", type=number(int, 1), metavar="N", help="keep the first N events of every split")
     add("--seed", type=number(int, 0), metavar="N", help="(default: 0)")
-    add(
-        "--without",
-        nargs="+",
-        action="extend",
-        type=str.lower,
-        choices=["stcp", "rlig", "ase"],
-        help="ablations",
-    )
+    add("--without", nargs="+", action="extend", type=str.lower, choices=PARTS, help="Table 4's ablations")
     add("--pooling", choices=["sum", "softmax"], help="how Eq. 3 normalises (default: sum)")
-    add(
-        "--context",
-        type=number(int, 1, MAX_CONTEXT),
-        metavar="N",
-        help="words read on each side of a trigger",
-    )
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="the run folder, or where predictions go (default: under runs/)",
-    )
+    add("--context", type=number(int, 1, MAX_CONTEXT), metavar="N", help="words read each side of a trigger")
+    add("--out", type=Path, metavar="DIR", help="the run folder, or where predictions go (default: in runs/)")
     add = parser.add_argument_group("find events with a finished run").add_argument
     add("--checkpoint", type=Path, metavar="RUN", help="its folder")
     add("--text", help="a text to read")
@@ -74,7 +58,7 @@ def make_parser() -> console.Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
-    options = {
+    options = {  # the option that names a task -> the task, what it needs, and what else it reads
         "score": (score_file, "dataset", "data limit split"),
         "text": (predict, "checkpoint", "trigger event out"),
         "predict": (predict, "checkpoint", "trigger event out"),
@@ -84,9 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(args, name) is not None:
             if getattr(args, needed) is None:
                 parser.error(f"--{name} needs --{needed}")
-            parser.refuse_unused(
-                args, "training" if task is train else f"--{name}", f"{name} {needed} {used}"
-            )
+            title = "training" if task is train else f"--{name}"
+            parser.refuse_unused(args, title, f"{name} {needed} {used}")
             return console.run(task, args)
     parser.error("say what to do: --dataset to train, or --checkpoint with --text or --predict")
 
@@ -113,9 +96,8 @@ def train(args: argparse.Namespace) -> None:
     example = held_out_example(split, score.read_predictions(folder / f"{name}.predictions.jsonl", split))
     origin = " (model-written and model-labelled)" * (corpus.name == "sample")
     console.note(f"Report: {folder / 'report.html'}")
-    console.show(
-        metrics | {"folder": str(folder)}, f"{text}\n\nA held-out item{origin}:\n{example}", args.json
-    )
+    text += f"\n\nA held-out item{origin}:\n{example}"
+    console.show(metrics | {"folder": str(folder)}, text, args.json)
 
 
 def held_out_example(split: Split, predictions: score.Predictions) -> str:
@@ -126,9 +108,8 @@ def held_out_example(split: Split, predictions: score.Predictions) -> str:
     lines = [" ".join(words[index] for index in near)]
     for event in (event for event in document.events if event.trigger[0] in near):
         lines.append(f'{event.type}: "{" ".join(words[slice(*event.trigger)])}"')
-        gold, found = (
-            {(a.span, a.role.casefold()) for a in side} for side in (event.arguments, predictions[event.key])
-        )
+        gold = {(a.span, a.role.casefold()) for a in event.arguments}
+        found = {(a.span, a.role.casefold()) for a in predictions[event.key]}
         for span, role in sorted(gold | found):
             verdict = "missed" if (span, role) not in found else "right" if (span, role) in gold else "wrong"
             lines.append(f"  {verdict:<7} {role:<14} {' '.join(words[slice(*span)])}")

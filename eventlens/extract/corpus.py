@@ -12,9 +12,17 @@ import pos_tags
 from data import Document, Ontology, Span
 from eventlens import files
 
+HEADS = "heads.json"
+
 
 def read_documents(path: Path) -> Iterator[Document]:
     return data.documents(files.read_lines(path, data.MAX_BYTES), str(path))
+
+
+def read_heads(path: Path) -> dict[str, list[int]]:
+    """What pos_tags.parents gives, for a user's own documents."""
+    tables = data.records(files.read_lines(path, data.MAX_BYTES), str(path), dict) if path.is_file() else []
+    return {key: parents for table in tables for key, parents in table.items()}
 
 
 @dataclass
@@ -82,10 +90,7 @@ class Corpus:
         return Split(documents, self.parents(documents), self.clusters(name, documents))
 
     def parents(self, documents: list[Document]) -> dict[str, list[int]] | None:
-        known = dict(pos_tags.parents())
-        if (path := self.folder / "heads.json").is_file():
-            for table in data.records(files.read_lines(path, data.MAX_BYTES), str(path), dict):
-                known |= table
+        known = pos_tags.parents() | read_heads(self.folder / HEADS)
         found = {document.key: known.get(pos_tags.document_key(document.words), []) for document in documents}
         return found if all(len(found[d.key]) == len(d.words) for d in documents) else None
 

@@ -31,14 +31,10 @@ def look(model: Model, document: Document, event: Event) -> Inside | None:
         return None
     out = model.read([e])
     hidden, spans = (x[0].float().cpu().numpy() for x in (out.hidden, out.spans))
-    clues = (
-        None if out.clues is None else np.add.reduceat(out.clues[0].float().cpu().numpy(), e.starts, axis=1)
-    )
+    clues = None if out.clues is None else np.add.reduceat(out.clues[0].float().cpu().numpy(), e.starts, 1)
     return Inside(
         words=range(e.offset, e.offset + len(e.starts)),
-        spans={
-            (e.offset + a, e.offset + b + 1): s for s, (a, b) in enumerate(np.c_[e.first, e.last].tolist())
-        },
+        spans={e.span(s): s for s in range(len(e.first))},
         clues=clues,
         word_vectors=np.stack([hidden[a : b + 1].mean(0) for a, b in zip(e.starts, e.ends, strict=True)]),
         span_vectors=spans,
@@ -79,25 +75,3 @@ def clue_views(document: Document, event: Event, inside: Inside | None) -> list[
             }
         )
     return views
-
-
-def tsne(vectors: NDArray[Any], perplexity: float = 15, steps: int = 400) -> NDArray[np.float64]:
-    """t-SNE (van der Maaten and Hinton, 2008), [N, D] -> [N, 2], exactly, for the few points of Fig. 7."""
-    n, x = len(vectors), vectors.astype(np.float64)
-    distance = (x * x).sum(1) + (x * x).sum(1)[:, None] - 2 * x @ x.T + np.diag(np.full(n, np.inf))
-    distance = np.minimum(distance - distance.min(1, keepdims=True), 1e30)
-    low, high = np.full((n, 1), -30.0), np.full((n, 1), 30.0)
-    for _ in range(40):  # bisect each point's precision until it has `perplexity` neighbours
-        p = np.exp(-distance * np.exp((low + high) / 2))
-        p /= p.sum(1, keepdims=True)
-        wide = -(p * np.log(p + 1e-300)).sum(1, keepdims=True) > np.log(max(1, min(perplexity, (n - 1) / 3)))
-        low, high = np.where(wide, (low + high) / 2, low), np.where(wide, high, (low + high) / 2)
-    p = (p + p.T) / (2 * n)
-    y, velocity = np.random.default_rng(0).normal(0, 1e-2, (n, 2)), np.zeros((n, 2))
-    for step in range(steps):
-        apart = y[:, None] - y
-        near = (1 - np.eye(n)) / (1 + (apart**2).sum(-1))  # Student's t with one degree of freedom
-        pull = (4 if step < steps // 4 else 1) * p - near / near.sum()
-        velocity = 0.8 * velocity - n / 2 * ((pull * near)[..., None] * apart).sum(1)
-        y += velocity
-    return y

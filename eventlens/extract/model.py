@@ -13,6 +13,7 @@ from torch import nn
 import bert
 import scprg
 from data import Argument, Document, Event, Span
+from eventlens import hardware
 from eventlens.extract import batches, triggers
 from eventlens.extract.batches import Example, Vocabulary
 
@@ -26,6 +27,7 @@ def probability(log_odds: float) -> float:
 class Model(nn.Module):
     def __init__(self, encoder: bert.Bert, head: scprg.Config, vocabulary: Vocabulary, paper: bool) -> None:
         super().__init__()
+        hardware.keep_few_kernels()
         self.vocabulary, self.paper = vocabulary, paper
         self.scprg = scprg.SCPRG(encoder, head)
         self.triggers = None if paper else triggers.TriggerHead(encoder.config.width, len(vocabulary.types))
@@ -70,38 +72,26 @@ class Model(nn.Module):
         else:
             most = self.vocabulary.ontology[self.vocabulary.types[event.type.casefold()]]
             found = scprg.decode_by_role(margins, threshold, e.first, e.last, list(most.values()))
-        return tuple(
-            Argument(
-                (e.offset + int(e.first[s]), e.offset + int(e.last[s]) + 1),
-                e.roles[r],
-                probability(margins[s, r]),
-            )
-            for s, r in sorted(found)
-        )
+        return tuple(Argument(e.span(s), e.roles[r], probability(margins[s, r])) for s, r in sorted(found))
 
     @torch.no_grad()
     def label_words(self, cores: Sequence[tuple[Document, Span]]) -> list[NDArray[np.float32]]:
         """The trigger head's logits [words, classes] for each stretch of words."""
-        if self.triggers is None:
-            raise ValueError(
-                "A run of --preset paper predicts no triggers or types. Give --trigger and --event."
-            )
+        assert self.triggers
         encoder = self.scprg.encoder
         passages = [triggers.passage(self.vocabulary, *core, encoder.config.max_tokens) for core in cores]
         logits = {}
         for group in batches.by_length({i: len(p.ids) for i, p in enumerate(passages)}, self.batch_tokens):
-            for i, rows in zip(
-                group, self.triggers(encoder, [passages[i] for i in group]).cpu().numpy(), strict=True
-            ):
+            padded = self.triggers(encoder, [passages[i] for i in group]).cpu().numpy()
+            for i, rows in zip(group, padded, strict=True):
                 logits[i] = rows[: len(passages[i].at)]
         return [logits[i] for i in range(len(passages))]
 
-    def type_triggers(self, document: Document, spans: Sequence[Span]) -> list[Event]:
-        """The event that each given trigger most likely is."""
+    def type_triggers(self, document: Document, spans: Sequence[Span]) -> list[str]:
+        """The likeliest type of each given trigger."""
         types = list(self.vocabulary.ontology)
         logits = self.label_words([(document, (start, start + 1)) for start, _ in spans])
-        kinds = [types[rows[0, triggers.FIRST_TYPE :].argmax()] for rows in logits]
-        return [Event(document.key, kind, span) for kind, span in zip(kinds, spans, strict=True)]
+        return [types[rows[0, triggers.FIRST_TYPE :].argmax()] for rows in logits]
 
     def find_triggers(
         self, documents: Sequence[Document], threshold: float

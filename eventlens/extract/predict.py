@@ -8,9 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from eventlens import console, files
-from eventlens.extract import score
+from eventlens import console, files, pages
+from eventlens.extract import explain, score
 from eventlens.extract.corpus import read_documents
+from eventlens.extract.model import Model
 from eventlens.extract.text import Extractor, Reading, TriggerAbsent
 
 
@@ -30,19 +31,13 @@ def data_file(extractor: Extractor, path: Path, out: Path | None) -> tuple[dict[
             f"{sum(unknown.values())} events get no arguments, being of unknown types: {', '.join(unknown)}."
         )
     fresh = files.numbered(Path("runs", f"{path.stem}-predictions"))
-    target = (
-        files.writable(out or next(folder for folder in fresh if not folder.exists())) / "predictions.jsonl"
-    )
+    folder = files.writable(out or next(each for each in fresh if not each.exists()))
+    target, count = folder / "predictions.jsonl", types.total()
     if target.resolve() == path.resolve():
         raise ValueError(f"The predictions would overwrite {path}. Name another folder with --out.")
     events = ((document, event) for document in read_documents(path) for event in document.events)
-    score.write_predictions(
-        target, tqdm(model.predict(events), desc="Predicting", total=types.total(), unit="event")
-    )
-    return {
-        "predictions": str(target),
-        "count": types.total(),
-    }, f"Predictions for {types.total():,} events: {target}"
+    score.write_predictions(target, tqdm(model.predict(events), desc="Predicting", total=count, unit="event"))
+    return {"predictions": str(target), "count": count}, f"Predictions for {count:,} events: {target}"
 
 
 def plain_texts(
@@ -64,10 +59,28 @@ def plain_texts(
     events = [asdict(e) | ({"file": name} if name else {}) for name, r in readings.items() for e in r.events]
     if out:
         files.write_text(out / "predictions.jsonl", "".join(json.dumps(event) + "\n" for event in events))
-        extractor.write_page(out / "events.html", readings)
+        views = [page_view(extractor.model, name, reading) for name, reading in readings.items()]
+        pages.write(out / "events.html", "events.html", texts=views)
         console.note(f"Page: {out / 'events.html'}")
     shown = [f"{name}\n" * (len(texts) > 1) + describe(reading) for name, reading in readings.items()]
     return {"events": events}, "\n\n".join(shown)
+
+
+def page_view(model: Model, name: str, reading: Reading) -> dict[str, Any]:
+    """A text cut at its triggers, and its events with the clue words behind each argument."""
+    document, events = reading.document, reading.events
+    pieces: list[tuple[str, int | None]] = []  # text, and the event that it is the trigger of
+    at = 0
+    for index, trigger in enumerate(event.trigger for event in events):
+        pieces.append((reading.text[at : trigger.start], None))
+        pieces.append((reading.text[max(at, trigger.start) : trigger.end], index))
+        at = trigger.end
+    pieces.append((reading.text[at:], None))
+    clues = [
+        explain.clue_views(document, event, explain.look(model, document, event)) if event.arguments else []
+        for event in document.events
+    ]
+    return {"name": name, "pieces": pieces, "events": list(zip(events, clues, strict=True))}
 
 
 def describe(reading: Reading) -> str:

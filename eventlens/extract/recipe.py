@@ -28,8 +28,8 @@ PRESETS = {
     "large": Recipe("FacebookAI/roberta-large", epochs=6, batch=16, rate=2e-5, head_rate=2e-4),
     "paper": Recipe(
         BERT_BASE,
-        50,
-        8,
+        epochs=50,
+        batch=8,
         rate=3e-5,
         head_rate=1e-4,
         warmup=0.2,

@@ -13,6 +13,7 @@ from eventlens.extract import explain, score
 from eventlens.extract.corpus import Split
 from eventlens.extract.explain import Inside, text_of
 from eventlens.extract.model import Model
+from eventlens.extract.tsne import tsne
 from eventlens.figures import Figure
 
 Seen = tuple[Document, Event, Event, Inside]  # with the gold event and the predicted one
@@ -105,9 +106,8 @@ def event_view(document: Document, gold: Event, found: Event, inside: Inside) ->
     spans = {"gold": [a.span for a in gold.arguments], "found": [a.span for a in found.arguments]}
 
     def fillers(event: Event, role: str) -> str:
-        return (
-            "; ".join(text_of(document, a.span) for a in event.arguments if a.role.casefold() == role) or "-"
-        )
+        texts = [text_of(document, a.span) for a in event.arguments if a.role.casefold() == role]
+        return "; ".join(texts) or "-"
 
     roles = sorted({a.role.casefold() for a in gold.arguments + found.arguments})
     return {
@@ -130,9 +130,8 @@ def span_map(seen: list[Seen]) -> list[Figure]:
         spans = [span for span in inside.spans if near[0] <= span[0] and span[1] <= near[-1] + 1]
         if inside.clues is not None and spans:
             chosen = [spans[i] for i in sorted(np.random.default_rng(0).permutation(len(spans))[:30])]
-            weights = inside.clues[[inside.spans[span] for span in chosen]][
-                :, [i - inside.words[0] for i in near]
-            ]
+            weights = inside.clues[[inside.spans[span] for span in chosen]]
+            weights = weights[:, [i - inside.words[0] for i in near]]
             rows, columns = [text_of(document, span) for span in chosen], [document.words[i] for i in near]
             title = f"{event.type}: {text_of(document, event.trigger)}"
             return [
@@ -166,7 +165,7 @@ def argument_maps(seen: list[Seen]) -> list[Figure]:
         "Without role guidance": [i.word_vectors[np.arange(*a.span) - i.words[0]].mean(0) for a, i in items],
         "With role guidance": [i.span_vectors[i.spans[a.span]] for a, i in items],
     }
-    maps = {title: explain.tsne(np.stack(vectors)) for title, vectors in views.items()}
+    maps = {title: tsne(np.stack(vectors)) for title, vectors in views.items()}
     return [
         figures.points(t, {role: y[roles == role] for role in common}, "t-SNE 1", "t-SNE 2")
         for t, y in maps.items()

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 import data
 from eventlens import console, files, hardware
-from eventlens.extract import report, score, store, train
+from eventlens.extract import report, score, store, train, untrained
 from eventlens.extract.corpus import Corpus, Split
 from eventlens.extract.model import Model
 from eventlens.extract.recipe import PAPER_ON_WIKIEVENTS, PRESETS, Recipe
@@ -58,13 +58,13 @@ def run(
     if (folder / store.CHECKPOINT).is_file():
         model = store.blank(folder).to_empty(device=on)
     else:
-        model = train.build(recipe, corpus.train, corpus.ontology).to(on)
+        model = untrained.build(recipe, corpus.train, corpus.ontology).to(on)
         while not store.claim(folder, request, model):
             folder = files.writable(store.folder_for(request, out, default))
     where = hardware.describe(on, precision)
     console.note(f"{recipe.model} ({where}): {recipe.epochs} epochs of {events:,} events -> {folder}")
     progress = train.Trainer(model, recipe, corpus.train, precision).fit(corpus.held_out["dev"], folder)
-    metrics = {
+    metrics: dict[str, Any] = {
         "dataset": corpus.name,
         "train_events": events,
         "recipe": asdict(recipe),
@@ -76,13 +76,10 @@ def run(
 
     model = store.load(folder, on, precision)  # scored exactly as users will load it
     for name, split in corpus.held_out.items():
-        found = list(
-            tqdm(model.predict(split.events), desc=name, total=len(split.events), unit="event", leave=False)
-        )
+        found = list(tqdm(model.predict(split.events), name, len(split.events), leave=False, unit="event"))
         score.write_predictions(folder / f"{name}.predictions.jsonl", found)
-        metrics[name] = score.score(split, {event.key: event.arguments for event in found}) | from_text(
-            model, split
-        )
+        metrics[name] = score.score(split, {event.key: event.arguments for event in found})
+        metrics[name] |= from_text(model, split)
     report.write(folder / "report.html", model, metrics, name, split, found)
     files.write_json(folder / "metrics.json", metrics)  # last: it marks the run as finished
     (folder / store.CHECKPOINT).unlink()
@@ -94,9 +91,6 @@ def from_text(model: Model, split: Split) -> dict[str, Any]:
     documents = [document for document in split.documents if document.complete]
     if "trigger" not in model.thresholds or not documents:
         return {}
-    triggers = [
-        (document, event)
-        for document, event, _ in model.find_triggers(documents, model.thresholds["trigger"])
-    ]
+    triggers = [(d, event) for d, event, _ in model.find_triggers(documents, model.thresholds["trigger"])]
     found = zip((document for document, _ in triggers), model.predict(triggers), strict=True)
     return score.score_events(((d, event) for d in documents for event in d.events), found)

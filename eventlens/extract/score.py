@@ -39,6 +39,14 @@ def f1(gold: Iterable[Hashable], found: Iterable[Hashable]) -> dict[str, float]:
     }
 
 
+def trigger_key(document: Document, event: Event) -> Hashable:
+    return document.key, event.trigger, event.type.casefold()
+
+
+def argument_key(event: Event, argument: Argument) -> Hashable:
+    return event.key, argument.span, argument.role.casefold()
+
+
 def head(span: Span, parents: list[int]) -> int:
     """Start at the first word, and climb while the parent is inside the span."""
     word = span[0]
@@ -85,7 +93,7 @@ def score_events(
     gold: Iterable[tuple[Document, Event]], found: Iterable[tuple[Document, Event]]
 ) -> dict[str, Any]:
     """With no trigger given: a trigger needs its span and type, and an argument needs those as well."""
-    sides = [[((d.key, e.trigger, e.type.casefold()), e) for d, e in side] for side in (gold, found)]
+    sides = [[(trigger_key(d, e), e) for d, e in side] for side in (gold, found)]
     return {
         "trigger": f1(*([trigger for trigger, _ in side] for side in sides)),
         "from_text": f1(

@@ -64,9 +64,8 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], notes: Any) -> None:
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.offset_keys()}, json.loads(
-                file.metadata()["notes"]
-            )
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+            return tensors, json.loads(file.metadata()["notes"])
     except safetensors.SafetensorError:
         raise ValueError(f"{path} is cut short or damaged. Copy it again, or train again.") from None
 
@@ -79,12 +78,8 @@ def blank(folder: Path) -> Model:
         )
     run = files.read_stored(folder / "run.json", FORMAT)
     try:
-        encoder, head, paper = (
-            bert.Config(**run["encoder"]),
-            scprg.Config(**run["head"]),
-            run["request"]["paper"],
-        )
-        layout = Layout(**run["layout"])
+        encoder, head = bert.Config(**run["encoder"]), scprg.Config(**run["head"])
+        layout, paper = Layout(**run["layout"]), run["request"]["paper"]
     except (KeyError, TypeError):
         raise ValueError(f"{folder / 'run.json'} is damaged. Copy it again, or train again.") from None
     tokenizer = bert.Tokenizer(folder / "tokenizer.json")

@@ -1,9 +1,4 @@
-"""From plain text to events, in the text's own character offsets.
-
-from eventlens.extract.text import Extractor
-extractor = Extractor("runs/sample-quick")
-events = extractor("Police arrested Ana Reyes in Dover.")
-"""
+"""From plain text to events, in the text's own character offsets. docs/text.md shows how to call it."""
 
 import bisect
 import difflib
@@ -14,8 +9,8 @@ from pathlib import Path
 
 import data
 import pos_tags
-from eventlens import files, hardware, pages, sentences
-from eventlens.extract import explain, store
+from eventlens import files, hardware, sentences
+from eventlens.extract import store
 
 INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff]")
 # WikiEvents splits at every mark: "U.S." is four words. Accents and soft hyphens stay inside theirs.
@@ -47,6 +42,10 @@ class Event:
     arguments: list[Argument]
 
 
+class TriggerAbsent(ValueError):
+    """The trigger that was given is not in the text."""
+
+
 @dataclass
 class Reading:
     """A text, split as the training data was, and its events in word indices."""
@@ -75,9 +74,8 @@ def split(text: str, format: str) -> Reading:
     if len(text) > files.MAX_TEXT_BYTES:
         raise ValueError(f"The text is over the limit of {files.MAX_TEXT_BYTES:,} characters. Split it.")
     plain = INVISIBLE.sub(" ", text)  # of the same length, so the offsets hold for the text
-    if (
-        format == "rams"
-    ):  # spaCy's way, which would keep the hyphen of a wrapped "passer-by" in its first half
+    if format == "rams":
+        # spaCy's way, which would keep the hyphen of a wrapped "passer-by" in its first half.
         hyphens = [(match.start(), match.start() + 1) for match in sentences.WRAPPED_HYPHEN.finditer(plain)]
         spaced = sentences.WRAPPED_HYPHEN.sub(lambda match: " " * len(match[0]), plain)
         offsets = sorted(pos_tags.split(spaced) + hyphens)
@@ -94,7 +92,6 @@ def split(text: str, format: str) -> Reading:
 
 class Extractor:
     def __init__(self, run: str | Path, device: str | None = None, dtype: str | None = None) -> None:
-        hardware.keep_few_kernels()
         self.model = store.load(Path(run), *hardware.choose(device, dtype))
 
     def __call__(self, text: str, trigger: str | None = None, event: str | None = None) -> list[Event]:
@@ -103,77 +100,42 @@ class Extractor:
 
     def read(self, text: str, trigger: str | None = None, event: str | None = None) -> Reading:
         model, kind = self.model, None if event is None else self.event_type(event)
+        if model.paper and None in (trigger, event):
+            raise ValueError("--preset paper learns no triggers or types. Give --trigger and --event.")
         reading = split(text, model.vocabulary.layout.format)
         document = reading.document
         if trigger is not None:
             spans = occurrences(document.words, split(trigger, document.format).document.words)
-            events = (
-                [data.Event("", kind, span) for span in spans]
-                if kind
-                else model.type_triggers(document, spans)
-            )
+            kinds = [kind] * len(spans) if kind else model.type_triggers(document, spans)
+            events = [data.Event(document.key, *each) for each in zip(kinds, spans, strict=True)]
         elif "trigger" in model.thresholds:
             found = model.find_triggers([document], model.thresholds["trigger"])
             events = [each for _, each, _ in found if kind in (None, each.type)]
-        elif model.paper:
-            raise ValueError(
-                "A run of --preset paper finds no triggers or types. Give --trigger and --event."
-            )
         else:
             raise ValueError(
                 "This run cannot find triggers: its training data did not label every event of a document. "
                 "Give the trigger with --trigger, or train on wikievents or sample."
             )
-        return replace(
-            reading, document=replace(document, events=list(model.predict((document, e) for e in events)))
-        )
+        events = list(model.predict((document, each) for each in events))
+        return replace(reading, document=replace(document, events=events))
 
     def event_type(self, name: str) -> str:
         types, wanted = self.model.vocabulary.types, unicodedata.normalize("NFC", name).strip().casefold()
         if wanted not in types:
-            nearest = [key for key in types if wanted in key] + difflib.get_close_matches(
-                wanted, types, 5, cutoff=0
-            )
+            nearest = [key for key in types if wanted in key]
+            nearest += difflib.get_close_matches(wanted, types, 5, cutoff=0)
             names = ", ".join(types[key] for key in list(dict.fromkeys(nearest))[:5])
             raise ValueError(f"This run has no event type {name}. The nearest are: {names}.")
         return types[wanted]
-
-    def write_page(self, path: Path, readings: dict[str, Reading]) -> None:
-        """Each text with its events, and the clue words behind each argument."""
-        texts = []
-        for name, reading in readings.items():
-            document, events = reading.document, reading.events
-            pieces, at = list[tuple[str, int | None]](), 0
-            for index, trigger in enumerate(event.trigger for event in events):
-                pieces += [
-                    (reading.text[at : trigger.start], None),
-                    (reading.text[max(at, trigger.start) : trigger.end], index),
-                ]
-                at = trigger.end
-            insides = (
-                explain.look(self.model, document, e) if e.arguments else None for e in document.events
-            )
-            clues = [
-                explain.clue_views(document, e, inside)
-                for e, inside in zip(document.events, insides, strict=True)
-            ]
-            pieces.append((reading.text[at:], None))
-            texts.append({"name": name, "pieces": pieces, "events": list(zip(events, clues, strict=True))})
-        pages.write(path, "events.html", texts=texts)
 
 
 def occurrences(words: list[str], trigger: list[str]) -> list[data.Span]:
     """Where the trigger stands as whole words, in any letter case."""
     folded, wanted = ([word.casefold().replace("’", "'") for word in side] for side in (words, trigger))
-    spans = [
-        (i, i + len(wanted)) for i in range(len(words)) if wanted and folded[i : i + len(wanted)] == wanted
-    ]
+    n = len(wanted)
+    spans = [(i, i + n) for i in range(len(words)) if wanted and folded[i : i + n] == wanted]
     if not spans:
         nearest = difflib.get_close_matches(" ".join(wanted), set(folded), 3)
         hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
         raise TriggerAbsent(f'The trigger "{" ".join(trigger)}" is not in the text, as whole words.{hint}')
     return spans
-
-
-class TriggerAbsent(ValueError):
-    pass

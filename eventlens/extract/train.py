@@ -2,79 +2,26 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
 
-import bert
 import scprg
-from data import Document, Ontology
+from data import Document
 from eventlens import console
 from eventlens.extract import batches, score, store, triggers
-from eventlens.extract.batches import Layout, Vocabulary
 from eventlens.extract.corpus import Split
 from eventlens.extract.model import Model, probability
-from eventlens.extract.recipe import MAX_CONTEXT, Recipe
+from eventlens.extract.recipe import Recipe
 
 SAVE_EVERY = 90  # seconds
 PASSAGE_TOKENS = 600  # in a step, at most: the trigger head overfits sooner than SCPRG does
 THRESHOLDS = sorted(np.arange(-3, 3.1, 0.25).tolist(), key=abs)  # log-odds; a tie goes to the one nearest 0
-
-
-def choose_layout(recipe: Recipe, documents: Sequence[Document], tokenizer: bert.Tokenizer) -> Layout:
-    """Read far enough, and allow spans long enough, for nearly all the arguments of the training data."""
-    items = [(d, e.trigger, a.span) for d in documents for e in d.events for a in e.arguments]
-    if not items:
-        raise ValueError("The training events have no arguments to learn from. See docs/data.md.")
-    reach = [max(trigger[0] - span[0], span[1] - trigger[1]) for _, trigger, span in items]
-    tokens = [sum(len(tokenizer.pieces(word)) for word in d.words[slice(*span)]) for d, _, span in items]
-    kind = documents[0].format
-    marks = (",", "!", "?", ":") + ((".",) if kind == "rams" else ())  # WikiEvents splits "U.S." at its stops
-    return Layout(
-        format=kind,
-        context=recipe.context or int(np.clip(np.quantile(reach, 0.97, method="higher"), 40, MAX_CONTEXT)),
-        longest_span=8 if recipe.paper else int(np.clip(np.quantile(tokens, 0.95, method="higher"), 8, 32)),
-        excluded=() if "ase" in recipe.without else marks,
-        role_tokens="rlig" not in recipe.without,
-    )
-
-
-def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> Model:
-    """A pretrained encoder with room for the markers, under new heads."""
-    pretrained, tokenizer = (
-        bert.Bert.from_pretrained(recipe.model),
-        bert.Tokenizer.from_pretrained(recipe.model),
-    )
-    layout = choose_layout(recipe, documents, tokenizer)
-    roles = len({role.casefold() for roles in ontology.values() for role in roles})
-    size = pretrained.config.vocabulary + 1 + len(ontology) + roles
-    vocabulary = Vocabulary(tokenizer, ontology, layout, size)
-
-    torch.manual_seed(recipe.seed)
-    weights = pretrained.state_dict()
-    words = weights["words.weight"]
-    markers = torch.randn(size - len(words), words.size(1)) * words.std()
-    for marker, name in vocabulary.names.items():  # a marker starts near its own name
-        markers[marker - len(words)] = markers[marker - len(words)] / 2 + words[name].mean(0)
-    config = replace(
-        pretrained.config, vocabulary=size, dropout=0.1, attention_dropout=recipe.attention_dropout
-    )
-    with torch.device("meta"):
-        encoder = bert.Bert(config)
-    encoder.load_state_dict(weights | {"words.weight": torch.cat([words, markers])}, assign=True)
-    stcp, rlig = "stcp" not in recipe.without, "rlig" not in recipe.without
-    return Model(
-        encoder,
-        scprg.Config(roles, layout.longest_span, stcp, rlig, recipe.pooling, offsets=not recipe.paper),
-        vocabulary,
-        recipe.paper,
-    )
 
 
 def shuffled(lengths: Sequence[int], count: int, random: np.random.Generator) -> list[list[int]]:
@@ -130,11 +77,10 @@ class Trainer:
     def step(self, events: list[int], passages: list[int]) -> torch.Tensor:
         model, recipe, number = self.model.train(), self.recipe, self.progress.step
         torch.manual_seed(recipe.seed * 1_000_003 + number)  # a CPU keeps only the low 32 bits
-        share = min(
-            (number + 1) / (recipe.warmup * self.steps), (1 - number / self.steps) / (1 - recipe.warmup), 1
-        )
+        rising = (number + 1) / (recipe.warmup * self.steps)
+        falling = (1 - number / self.steps) / (1 - recipe.warmup)
         for group, rate in zip(self.optimiser.param_groups, (recipe.rate, recipe.head_rate), strict=True):
-            group["lr"] = rate * share
+            group["lr"] = rate * min(rising, falling, 1)
 
         # Long inputs go through in parts, which bounds the memory. The gradient is the whole batch's.
         total, room = torch.zeros((), device=model.device), 3 * model.batch_tokens
@@ -143,11 +89,8 @@ class Trainer:
             batch = model.vocabulary.batch(examples, model.device)
             with self.autocast:
                 out = model.scprg(batch)
-            loss = (
-                scprg.loss(out, batch, batches.gold(examples, labelled, batch), recipe.paper)
-                * len(part)
-                / len(events)
-            )
+            gold = batches.gold(examples, labelled, batch)
+            loss = scprg.loss(out, batch, gold, recipe.paper) * len(part) / len(events)
             loss.backward()
             total += loss.detach()
         for part in batches.by_length({i: len(self.lessons[i][0].ids) for i in passages}, room):
@@ -169,17 +112,15 @@ class Trainer:
         choices = [0.0] if model.paper else THRESHOLDS
         with self.autocast:
             found = list(model.predict(dev.events, threshold=min(choices)))
-        gold: list[Any] = [(e.key, a.span, a.role.casefold()) for _, e in dev.events for a in e.arguments]
-        scored: list[Any] = [
-            ((e.key, a.span, a.role.casefold()), a.score) for e in found for a in e.arguments
-        ]
+        gold = [score.argument_key(e, a) for _, e in dev.events for a in e.arguments]
+        scored = [(score.argument_key(e, a), a.score) for e in found for a in e.arguments]
         model.thresholds["argument"], reached["dev_f1"] = best_threshold(gold, scored, choices)
         if self.finds_triggers:
             complete = [document for document in dev.documents if document.complete]
             with self.autocast:
                 events = model.find_triggers(complete, min(choices))
-            gold = [(d.key, e.trigger, e.type.casefold()) for d in complete for e in d.events]
-            scored = [((d.key, e.trigger, e.type.casefold()), probability(odds)) for d, e, odds in events]
+            gold = [score.trigger_key(d, e) for d in complete for e in d.events]
+            scored = [(score.trigger_key(d, e), probability(odds)) for d, e, odds in events]
             model.thresholds["trigger"], reached["dev_trigger_f1"] = best_threshold(gold, scored, choices)
         return reached
 
@@ -208,14 +149,8 @@ class Trainer:
             console.note(f"Resuming at step {self.progress.step} of {self.steps}.")
         progress, saved = self.progress, time.monotonic()
         began = saved - progress.seconds
-        with tqdm(
-            desc="Training",
-            total=self.steps,
-            initial=progress.step,
-            unit="step",
-            smoothing=0.02,
-            mininterval=1,
-        ) as bar:
+        bar = tqdm(desc="Training", total=self.steps, initial=progress.step, unit="step", smoothing=0.02)
+        with bar:
             for epoch in range(progress.step // self.per_epoch, self.recipe.epochs):
                 for events, passages in self.plan(epoch)[progress.step % self.per_epoch :]:
                     progress.loss += self.step(events, passages).item()
@@ -245,7 +180,8 @@ class Trainer:
 
 
 def best_threshold(
-    gold: list[Any], scored: list[tuple[Any, float]], choices: list[float]
+    gold: list[Hashable], scored: list[tuple[Hashable, float]], choices: list[float]
 ) -> tuple[float, float]:
+    """The choice, in log-odds, that gives the best F1, and that F1."""
     f1 = {t: score.f1(gold, (item for item, p in scored if p > probability(t)))["f1"] for t in choices}
     return max(f1.items(), key=lambda pair: pair[1])

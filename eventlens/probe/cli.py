@@ -29,38 +29,15 @@ def make_parser() -> console.Parser:
         EXAMPLES,
     )
     add = parser.add_argument_group("run the attention study").add_argument
-    add(
-        "--probe",
-        nargs="*",
-        type=Path,
-        metavar="STORY",
-        help="text files or folders (default: six bundled stories)",
-    )
-    add(
-        "--reply",
-        choices=["replay", "generate"],
-        default="replay",
-        help="an exact copy (default), or the model's own",
-    )
-    add(
-        "--align",
-        choices=["offsets", "ids"],
-        default="offsets",
-        help="how words find their tokens (default: offsets)",
-    )
-    add(
-        "--measure",
-        choices=["received", "output"],
-        default="received",
-        help="attention received (default), or Eq. 2's norm",
-    )
+    add("--probe", nargs="*", type=Path, metavar="STORY", help="text files or folders (default: six bundled)")
+    for option, choices, meaning in [
+        ("--reply", ["replay", "generate"], "an exact copy (default), or the model's own"),
+        ("--align", ["offsets", "ids"], "how words find their tokens (default: offsets)"),
+        ("--measure", ["received", "output"], "attention received (default), or Eq. 2's norm"),
+    ]:
+        add(option, choices=choices, default=choices[0], help=meaning)
     add("--prompts", type=Path, metavar="FILE", help="two other prompts, as JSON")
-    add(
-        "--analyse",
-        type=Path,
-        metavar="DIR",
-        help="redo the tests and the report from saved arrays, with no model",
-    )
+    add("--analyse", type=Path, metavar="DIR", help="redo the tests and the report, with no model")
     add("--out", type=Path, metavar="DIR", help="where the results go (default: a folder under probes/)")
     add = parser.add_argument_group("cut a story into events").add_argument
     add("--segment", type=Path, metavar="STORY", help="a text file of any length")
@@ -69,17 +46,9 @@ def make_parser() -> console.Parser:
     add = parser.add_argument_group("generate").add_argument
     add("--prompt", metavar="TEXT", help="a message for the model to answer")
     add("--max-tokens", type=number(int, 1), default=256, metavar="N", help="of the answer (default: 256)")
-    add(
-        "--temperature",
-        type=number(float, 0, 100),
-        default=0.0,
-        metavar="T",
-        help="sample (default: 0, greedy)",
-    )
+    add("--temperature", type=number(float, 0, 100), default=0.0, metavar="T", help="(default: 0, greedy)")
     add("--seed", type=number(int, 0), default=0, metavar="N", help="for sampling (default: 0)")
-    model = (
-        "a hub name or a folder (default: %(default)s; the paper's is meta-llama/Meta-Llama-3-8B-Instruct)"
-    )
+    model = "a hub name or folder (default: %(default)s; the paper's is meta-llama/Meta-Llama-3-8B-Instruct)"
     parser.add_common().add_argument("--model", default=settings.DEFAULT_MODEL, metavar="NAME", help=model)
     return parser
 
@@ -88,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
     replying = "temperature seed" if args.reply == "generate" else "strength"
-    options = {
+    options = {  # the option that names a task -> the task, and what else it reads
         "probe": (probe, f"model reply align measure prompts out {replying}"),
         "analyse": (analyse, "out"),
         "segment": (segment, "model strength"),
@@ -96,9 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     for name, (task, used) in options.items():
         if getattr(args, name) is not None:
-            parser.refuse_unused(
-                args, f"--probe --reply {args.reply}" if name == "probe" else f"--{name}", f"{name} {used}"
-            )
+            title = f"--probe --reply {args.reply}" if task is probe else f"--{name}"
+            parser.refuse_unused(args, title, f"{name} {used}")
             return console.run(task, args)
     parser.error("say what to do: --probe, --analyse, --segment or --prompt")
 
@@ -132,7 +100,7 @@ def analyse(args: argparse.Namespace) -> None:
 
 def segment(args: argparse.Namespace) -> None:
     story = unicodedata.normalize("NFC", files.read_text(args.segment))
-    words = settings.collapse(story).split()
+    words = sentences.collapse(story).split()
     if len(words) > LONGEST_SENTENCE * (1 + (ends := len(sentences.starts(words)))):
         raise ValueError(
             f"{args.segment} has {len(words)} words and {ends or 'no'} sentence ends. Events are cut only "
@@ -163,6 +131,5 @@ def prompt(args: argparse.Namespace) -> None:
     from eventlens.probe import tasks
 
     on = hardware.choose(args.device, args.dtype)
-    console.show(
-        tasks.answer(args.prompt, args.max_tokens, settings_of(args), on, live=not args.json), "", args.json
-    )
+    answer = tasks.answer(args.prompt, args.max_tokens, settings_of(args), on, live=not args.json)
+    console.show(answer, "", args.json)

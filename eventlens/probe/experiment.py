@@ -161,9 +161,7 @@ def run_condition(
         tokens = model.generate(
             prompt.ids, len(prompt.ids), tokenizer.stop, settings.temperature, settings.seed, meter
         )
-        reply = list(
-            tqdm(tokens, desc="Generating", total=len(prompt.ids), unit="token", leave=False, delay=2)
-        )
+        reply = list(tqdm(tokens, "Generating", len(prompt.ids), leave=False, unit="token", delay=2))
     else:  # Departure: only the story's words count, so the longer instruction and the breaks add nothing
         copy = tokenizer.encode(replay)
         counts = [at is not None for at in prompt.anchors + anchors(replay, copy, 0, len(replay))]
@@ -184,15 +182,14 @@ def run_story(
     }
     arrays, by_word, replies = {}, {}, list[dict[str, Any]]()
     for condition, prompt in prepared.prompts.items():
-        totals, reply = run_condition(
-            model, tokenizer, prompt, copies[condition] if replaying else None, settings
-        )
+        replay = copies[condition] if replaying else None
+        totals, reply = run_condition(model, tokenizer, prompt, replay, settings)
         own = align_by_offsets(prompt, words)
         tokens = own if settings.align == "offsets" else align_by_ids(prompt, words, story.text, tokenizer)
         arrays[condition] = by_tag(totals, words, tokens)
         overall = totals.mean((0, 1))
         by_word[condition] = [float(overall[positions].mean()) if positions else 0.0 for positions in own]
-        text = copies[condition] if replaying else tokenizer.decode(reply)
+        text = tokenizer.decode(reply) if replay is None else replay
         match = SequenceMatcher(None, plain, text.split(), autojunk=False) if text.split() != plain else None
         replies.append(
             {

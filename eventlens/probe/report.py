@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eventlens import console, figures, files, pages
-from eventlens.probe import analysis
+from eventlens.probe import analysis, summary
 from eventlens.probe.results import FORMAT, Result
 
 UNITS = {"received": "attention per token", "output": "output norm per token"}
@@ -39,17 +39,17 @@ def publish(results: list[Result], folder: Path) -> tuple[dict[str, Any], str]:
     pages.write(
         folder / "report.html",
         "probe.html",
-        method=analysis.method(results),
-        conclusion=analysis.conclusion(tests, len(results)),
+        method=summary.method(results),
+        conclusion=summary.conclusion(tests, len(results)),
         overview=figures.bars(
             "Attention by part of speech (Fig. 30)", list(pairs), means, "part of speech", unit
         ),
-        tables=analysis.tables(tests, replies),
+        tables=summary.tables(tests, replies),
         tags={tag: tag_figures(tag, a.mean(0), b.mean(0), unit) for tag, (a, b) in pairs.items()},
         stories=[story_view(result) for result in results if result.details],
     )
     console.note(f"Report: {folder / 'report.html'}")
-    return record | {"folder": str(folder)}, analysis.summary(results, tests, replies)
+    return record | {"folder": str(folder)}, summary.text(results, tests, replies)
 
 
 def tag_figures(tag: str, a: analysis.Array, b: analysis.Array, unit: str) -> list[figures.Figure]:
@@ -69,9 +69,7 @@ def story_view(result: Result) -> dict[str, Any]:
     """Each word with its change in attention. The first token, which soaks up most, is not among them."""
     text, words, by_word = (result.details[key] for key in ("text", "words", "by_word"))
     change = np.array(by_word["segmentation"]) - np.array(by_word["control"])
-    full = (
-        float(np.quantile(np.abs(change), 0.95)) or 1.0
-    )  # so that a few large changes do not wash out the rest
+    full = float(np.quantile(np.abs(change), 0.95)) or 1.0  # a few large changes would wash out the rest
     starts = [match.start() for match in re.finditer(r"\S+", text)]
     boundaries = {starts[word]: strength for word, strength in result.details["boundaries"]}
     pieces = [

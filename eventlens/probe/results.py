@@ -80,9 +80,8 @@ def load_all(folder: Path) -> list[Result]:
     shapes = {array.shape for r in results for arrays in r.arrays.values() for array in arrays.values()}
     if not shapes:
         raise FileNotFoundError(f"{folder} holds no <story>_seg arrays. Name a folder that --probe wrote.")
-    if len(shapes) > 1 or any(
-        r.details.get("settings") != results[0].details.get("settings") for r in results
-    ):
+    settings = [result.details.get("settings") for result in results]
+    if len(shapes) > 1 or any(each != settings[0] for each in settings):
         raise ValueError(f"{folder} mixes models or settings. Run its --probe command again, to the end.")
     return results
 

@@ -72,9 +72,8 @@ def compare(
     visible = torch.cat(
         [torch.arange(cache.length, device=model.device) < fork, (fork == fork.T).tril()], dim=1
     )
-    with_break = log_probabilities(
-        model, model.read(inputs, cache, visible=visible)[0], [b.ids for b in group]
-    )
+    branched = model.read(inputs, cache, visible=visible)[0]
+    with_break = log_probabilities(model, branched, [b.ids for b in group])
     return with_break - with_space
 
 

@@ -8,9 +8,7 @@ from pathlib import Path
 from eventlens import files, sentences
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STRENGTH = (
-    0.5  # the least strength of a boundary, in standard deviations; docs/results.md says how it was chosen
-)
+STRENGTH = 0.5  # the least for a boundary, in standard deviations; docs/results.md says how it was chosen
 CONDITIONS = {"seg": "segmentation", "noseg": "control"}  # the study's folder names, and ours
 
 # Section 2.3 of the study, word for word.
@@ -50,15 +48,11 @@ class Story:
     conllu: str | None = None  # tags to use in place of ours
 
 
-def collapse(text: str) -> str:
-    """Single spaces only. Departure: the study keeps paragraph breaks, which give its events away."""
-    return " ".join(sentences.WRAPPED_HYPHEN.sub("-", unicodedata.normalize("NFC", text)).split())
-
-
 def read_stories(paths: list[Path]) -> list[Story]:
     stories: dict[str, Story] = {}
     for path in files.text_files(paths or [files.SAMPLES / "stories"]):
-        text, conllu = collapse(files.read_text(path)), path.with_suffix(".conllu")
+        # Departure: the study keeps paragraph breaks, which give its events away.
+        text, conllu = sentences.collapse(files.read_text(path)), path.with_suffix(".conllu")
         story = Story(path.stem, text, files.read_text(conllu) if conllu.is_file() else None)
         if story.name.casefold() in stories:
             raise ValueError(f"Two stories are called {story.name}. Rename one: results are saved by name.")

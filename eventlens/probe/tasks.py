@@ -66,13 +66,9 @@ def answer(prompt: str, max_tokens: int, settings: Settings, on: Hardware, live:
             f"The prompt takes {len(ids)} tokens, and the model's limit is {config.context}. Shorten it."
         )
     room = min(max_tokens, config.context - len(ids))
-    reply, stream = (
-        [],
-        tokenizers.decoders.DecodeStream(skip_special_tokens=True),
-    )  # a character may span tokens
-    for token in load(settings.model, *on).generate(
-        ids, room, tokenizer.stop, settings.temperature, settings.seed
-    ):
+    model, reply = load(settings.model, *on), []
+    stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)  # a character may span tokens
+    for token in model.generate(ids, room, tokenizer.stop, settings.temperature, settings.seed):
         reply.append(token)
         if live:
             print(console.inert(stream.step(tokenizer.backend, token) or ""), end="", flush=True)
