@@ -69,7 +69,8 @@ def records(lines: Iterable[str], name: str, parse: Callable[[Any], Parsed]) -> 
         except KeyError as key:
             raise ValueError(f"{name}, {place}: the field {key} is missing. See docs/data.md.") from None
         except (TypeError, IndexError, AttributeError):
-            raise ValueError(f"{name}, {place}: a field has the wrong shape. See docs/data.md.") from None
+            cause = "a field has the wrong shape, or a number is in quotes"
+            raise ValueError(f"{name}, {place}: {cause}. See docs/data.md.") from None
         except ValueError as error:
             raise ValueError(f"{name}, {place}: {error}. See docs/data.md.") from None
 
