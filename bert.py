@@ -81,9 +81,10 @@ class Output:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """F.dropout at a third of its cost on a CPU: each random 64-bit number decides four elements."""
+    """F.dropout at a third of its cost on a CPU; a first reading can skip the body."""
     if rate == 0:
         return x
+    # Drawing is the slow part, so each random 64-bit number is cut in four and decides four elements.
     bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64, device=x.device).random_(-(2**63), None)
     keep = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(rate * 2**16) - 2**15
     return x * keep.to(x.dtype) / (1 - rate)
@@ -231,7 +232,7 @@ def read_tensors(name: str | Path) -> dict[str, Tensor]:
     """Every tensor of a checkpoint, without a task model's prefix and with today's LayerNorm names."""
     try:
         files = set(read_json(fetch(name, "model.safetensors.index.json"))["weight_map"].values())
-    except FileNotFoundError:
+    except (FileNotFoundError, ConnectionError):  # offline, the cache may not know that there is no index
         files = {"model.safetensors"}
     tensors = {}
     for path in (fetch(name, file) for file in sorted(files)):
@@ -272,7 +273,7 @@ def fetch(name: str | Path, file: str) -> Path:
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
         raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
-        raise FileNotFoundError(
+        raise ConnectionError(
             f"Could not download {name} ({type(error).__name__}). Check the network, the disk and the "
             f"spelling. If the model is gated, {access}."
         ) from None

@@ -132,6 +132,8 @@ def from_rams(record: dict[str, Any]) -> Document:
 def from_wikievents(record: dict[str, Any]) -> Document:
     """One document with all its events, whose arguments point to entity mentions."""
     key, words = name_of(record["doc_id"]), words_of(record["tokens"])
+    if not all(len(pair) == 2 and isinstance(pair[0], list) for pair in record["sentences"]):
+        raise ValueError('each sentence is written [[its tokens], "its text"]')
     sentence = [i for i, (tokens, _) in enumerate(record["sentences"]) for _ in tokens]
     if len(sentence) != len(words):
         raise ValueError(f"its sentences hold {len(sentence)} words and its tokens {len(words)}")

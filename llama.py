@@ -4,8 +4,8 @@
     out = model(ids, attention_layers=[0, -1])   # out.logits [B, T, V], out.attention[0] [B, H, T, T]
 
 Read in order: Config, the primitives (RMSNorm, rotary positions, Cache), attend, Layer, Llama.forward,
-then generate. The rest turns text into ids and opens checkpoints. Modules have their published names.
-"Eq." refers to the attention study, which eventlens/probe builds on this file.
+then generate with its helpers, choose and Drafter. The rest turns text into ids and opens checkpoints.
+Modules have their published names. "Eq." refers to the attention study, which is in eventlens/probe.
 
 Axes: B sequences, T new tokens (the queries), K all tokens so far (the keys), D width, V vocabulary,
 H query heads, G key-value heads, E the width of a head.
@@ -163,7 +163,14 @@ def attend(
 ) -> Tensor:
     """Eq. 2, softmax(q k / sqrt(E)) v: q [B, H, T, E] and k, v [B, G, K, E] -> [B, H, T, E].
 
-    A query sees the keys up to itself, or those of them that are `visible` [T, K].
+    Plainly, with each key-value head repeated for its H / G query heads:
+
+        scores = q @ k.mT / sqrt(E)
+        scores[a key after its query] = -inf
+        return scores.softmax(-1) @ v
+
+    The loop below does just that, a block of queries at a time. `visible` [T, K] hides further keys;
+    only eventlens/probe/segment.py needs it.
     """
     (B, H, T, E), (G, K) = q.shape, k.shape[1:3]
     # The fused kernel never forms the weights. It is faster, except for many bfloat16 queries on a CPU.
@@ -447,10 +454,13 @@ class Tokenizer:
         return self.backend.decode(list(ids))
 
     @cached_property
+    def settings(self) -> dict[str, Any]:
+        return read_json(fetch(self.name, "tokenizer_config.json"))
+
+    @cached_property
     def named(self) -> dict[str, str]:
         """bos_token, eos_token and the like."""
-        settings = optional_json(self.name, "tokenizer_config.json")
-        named = {key: value for key, value in settings.items() if key.endswith("_token") and value}
+        named = {key: value for key, value in self.settings.items() if key.endswith("_token") and value}
         return {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
 
     @cached_property
@@ -465,8 +475,10 @@ class Tokenizer:
     def template(self) -> jinja2.Template:
         try:
             source: Any = fetch(self.name, "chat_template.jinja").read_text("utf-8")
-        except FileNotFoundError:
-            source = optional_json(self.name, "tokenizer_config.json").get("chat_template")
+        except (FileNotFoundError, ConnectionError) as error:
+            source = self.settings.get("chat_template")
+            if not source and isinstance(error, ConnectionError):
+                raise
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if not source:
@@ -503,7 +515,7 @@ def weight_files(name: str | Path) -> list[Path]:
 def optional_json(name: str | Path, file: str) -> dict[str, Any]:
     try:
         return read_json(fetch(name, file))
-    except FileNotFoundError:
+    except (FileNotFoundError, ConnectionError):  # offline, the cache may not know that there is none
         return {}
 
 
@@ -533,7 +545,7 @@ def fetch(name: str | Path, file: str) -> Path:
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
         raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
-        raise FileNotFoundError(
+        raise ConnectionError(
             f"Could not download {name} ({type(error).__name__}). Check the network, the disk and the "
             f"spelling. If the model is gated, {access}."
         ) from None

@@ -1,7 +1,8 @@
 """SCPRG: who did what to whom in a document (Liu, Cheng, Zeng and Qu, Findings of ACL 2023).
 
 Given an event's type and trigger, every short span of the text is scored for each role of that type.
-The idea is to reuse the encoder's attention: what both a span and the trigger attend to is a clue.
+The idea is to reuse the encoder's attention: what both a span and the trigger attend to is a clue. Taken
+over the words that is STCP, and over the roles RLIG.
 
 The input, which Vocabulary.example in eventlens/extract/batches.py builds, has markers in <>:
 
@@ -94,7 +95,8 @@ def candidates(
     """Argument-impossible span exclusion (section 2.2): the first and last word of each span worth scoring.
 
     For each word: its number of tokens, its sentence, and whether it is a mark, such as a comma, that no
-    argument holds. Departure: spans are of whole words, since no argument ends inside one.
+    argument holds. Departure: spans are of whole words, since no argument ends inside one, and lie in one
+    sentence, as in the released code.
     """
     first = np.arange(len(pieces)).repeat(longest)
     last = first + np.tile(np.arange(longest), len(pieces))
@@ -240,10 +242,11 @@ class SCPRG(nn.Module):
         x = x + (F.linear(t, w_t, self.ffn.bias) + F.linear(e, w_e))
         x = x + F.embedding(length, F.linear(self.length.weight, w_length))
         if self.offset:  # Ours: on which side of the trigger the span is, and how far, in powers of two
-            offset = batch.trigger[:, None].clamp(batch.first, batch.last) - batch.trigger[:, None]
+            nearest = batch.trigger[:, None].clamp(batch.first, batch.last)  # [B, S] of the span's tokens
+            offset = nearest - batch.trigger[:, None]
             bucket = offset.sign() * (offset.abs() + 1).log2().ceil().clamp(max=FAR).long()
             x = x + F.embedding(FAR + bucket, self.offset.weight.to(x.dtype) / 2)  # halved, to start gently
-        # Only the roles of the event's own type compete.
+        # Departure: as in the released code, only the roles of the event's own type compete.
         logits = (F.gelu(x) @ F.embedding(batch.roles, self.classifier.weight).mT).float()
         logits = logits + self.classifier.bias[batch.roles][:, None]
         return logits.masked_fill(~batch.is_role[:, None], NEVER)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from conftest import ROOT, SMOL, edit_json, write_lines
 
+import llama
 from eventlens import files, hardware
 
 OURS = {"bert", "llama", "scprg", "data", "stats", "pos_tags", "eventlens"}
@@ -96,6 +97,20 @@ def test_unusable_models(scprg_py, llama_py, encoder, chat_model, story, tmp_pat
 def test_a_model_with_no_chat_template(llama_py, chat_model, story, tmp_path):
     edit_json(shutil.copytree(chat_model, tmp_path / "base") / "tokenizer_config.json", chat_template=None)
     assert "no chat template" in llama_py.refuses("--probe", story, "--model", "base")
+
+
+@pytest.mark.parametrize("cached", [["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]])
+def test_a_template_that_did_not_download_is_not_called_missing(chat_model, tmp_path, monkeypatch, cached):
+    def unreachable(*_):
+        raise TimeoutError
+
+    folder = shutil.copytree(chat_model, tmp_path / "cached")
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    paths = {file: str(folder / file) for file in cached}
+    monkeypatch.setattr(llama.hub, "try_to_load_from_cache", lambda _, file: paths.get(file))
+    monkeypatch.setattr(llama.hub, "hf_hub_download", unreachable)
+    with pytest.raises(ConnectionError, match="Check the network"):
+        llama.Tokenizer("some/model").chat([{"role": "user", "content": "Hi"}])
 
 
 def test_gated_misspelt_and_unreachable_models(tmp_path):

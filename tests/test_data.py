@@ -72,6 +72,8 @@ def test_errors_name_the_file_and_line():
             "f, line 3: the span .* outside its 2-word",
         ),
         ('{"doc_key": "b"}', "f, line 3: the field 'sentences' is missing"),
+        ('{"doc_id": "b", "tokens": ["A", "b"], "sentences": [["A", "b"]]}', "each sentence is written"),
+        (json.dumps(rams_record("b") | {"evt_triggers": [["1", "1", [["x"]]]]}), "a number is in quotes"),
     ]:
         with pytest.raises(ValueError, match=message):
             list(data.documents([*LINES.splitlines(), line], "f"))

@@ -38,8 +38,9 @@ def make_parser() -> console.Parser:
     add("--epochs", type=number(int, 1), metavar="N", help="(default: the preset's; more for small data)")
     add("--limit", type=number(int, 1), metavar="N", help="keep the first N events of every split")
     add("--seed", type=number(int, 0), metavar="N", help="(default: 0)")
-    add("--without", nargs="+", action="extend", type=str.lower, choices=PARTS, help="Table 4's ablations")
-    add("--pooling", choices=["sum", "softmax"], help="how Eq. 3 normalises (default: sum)")
+    parts = "ablate the pooling of clue words (stcp), role guidance (rlig) or span exclusion (ase)"
+    add("--without", nargs="+", action="extend", type=str.lower, choices=PARTS, help=parts)
+    add("--pooling", choices=["sum", "softmax"], help="how Eq. 3, 4 and 6 normalise (default: sum)")
     add("--context", type=number(int, 1, MAX_CONTEXT), metavar="N", help="words read each side of a trigger")
     add("--out", type=Path, metavar="DIR", help="the run folder, or where predictions go (default: in runs/)")
     add = parser.add_argument_group("find events with a finished run").add_argument

@@ -14,7 +14,7 @@ from eventlens.probe.settings import Settings
 EXAMPLES = """examples:
   %(prog)s --probe story.txt                   the study on one story
   %(prog)s --probe                             on the six bundled stories
-  %(prog)s --probe stories/ --reply generate --align ids    as the authors ran it
+  %(prog)s --probe stories/ --reply generate --temperature 0.1 --align ids    the authors' method
   %(prog)s --analyse probes/story-1a2b3c       the tests again, from saved arrays
   %(prog)s --segment story.txt --strength 1    fewer, larger events
   %(prog)s --prompt "What is an event?"

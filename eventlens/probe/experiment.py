@@ -162,7 +162,7 @@ def run_condition(
             prompt.ids, len(prompt.ids), tokenizer.stop, settings.temperature, settings.seed, meter
         )
         reply = list(tqdm(tokens, "Generating", len(prompt.ids), leave=False, unit="token", delay=2))
-    else:  # Departure: only the story's words count, so the longer instruction and the breaks add nothing
+    else:  # Departure: only the story's words count as queries, so both conditions have as many
         copy = tokenizer.encode(replay)
         counts = [at is not None for at in prompt.anchors + anchors(replay, copy, 0, len(replay))]
         meter, reply = Meter(model, len(prompt.ids), counts, settings.measure), copy.ids

@@ -25,7 +25,7 @@ def tables(tests: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str, li
         change = f"{test['segmentation'] / test['control'] - 1:+.1%}" if test["control"] else ""
         rest = [p_value(test["holm"]), f"{test['effect']:.2f}"] if "holm" in test else ["", ""]
         across.append([tag, str(test["n"]), change, *t_cells(test), *rest])
-    ranks = [["Tag", "stories", f"layers with p < {ALPHA}, from 1"]]
+    ranks = [["Tag", "stories", f"layers (numbered from 1) with p < {ALPHA}"]]
     for tag, layers in tests["wilcoxon"].items():
         found = [str(layer) for layer, test in enumerate(layers, start=1) if (test["p"] or 1) < ALPHA]
         reason = all(test["p"] is None for test in layers) and f"undefined: {layers[0]['undefined']}"
@@ -51,7 +51,7 @@ def conclusion(tests: dict[str, Any], stories: int) -> list[str]:
         "Tables 2 and 3 treat layers and heads as independent samples, so they describe these texts only."
     ]
     if tests["absent"]:
-        lines.append(f"Undefined, being absent from these stories: {', '.join(tests['absent'])}.")
+        lines.append(f"Undefined, with no token matched in these stories: {', '.join(tests['absent'])}.")
     if stories == 1:
         return [
             *lines,
