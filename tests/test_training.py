@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import xml.etree.ElementTree as xml
@@ -100,7 +99,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_last_checkpoint(scprg_py, small, monke
         if len(calls) == 2:
             path.write_bytes(b"half")
             if fault == "ctrl-c":
-                signal.raise_signal(signal.SIGINT)
+                raise KeyboardInterrupt  # not a real SIGINT, which a background job ignores
             raise safetensors.SafetensorError("No space left on device")
         save(tensors, path, notes)
 
