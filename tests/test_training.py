@@ -4,16 +4,19 @@ import shutil
 import subprocess
 import sys
 import xml.etree.ElementTree as xml
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from conftest import ROOT, edit_json, rams_folder, rams_record, read_lines, write_lines
+from conftest import ROOT, assert_close, edit_json, rams_folder, rams_record, read_lines, write_lines
 
 from eventlens import files
-from eventlens.extract import train, untrained
+from eventlens.extract import store, train, untrained
+from eventlens.extract.corpus import Corpus
+from eventlens.extract.recipe import PRESETS
 from eventlens.extract.tsne import tsne
 
 
@@ -193,3 +196,46 @@ def test_a_folder_with_new_weights_is_another_encoder(scprg_py, small, encoder):
     safetensors.torch.save_file({name: 2 * weight for name, weight in weights("own").items()}, "own/new")
     os.replace("own/new", "own/model.safetensors")
     assert "differs in weights" in scprg_py.refuses(*args)
+
+
+def test_a_new_run_starts_with_all_that_an_earlier_one_knew(sample_run, tmp_path):
+    """Its ontology is in the opposite order, after a type and a role that the earlier run never saw."""
+    earlier = store.load(sample_run, torch.device("cpu"), torch.float32)
+    known = reversed(earlier.vocabulary.ontology.items())
+    lines = [" ".join([kind, *(f"{role} {n}" for role, n in roles.items())]) for kind, roles in known]
+    own = shutil.copytree(files.SAMPLES / "news", tmp_path / "own")
+    (own / "event_role_multiplicities.txt").write_text("\n".join(["Bake Baker 1", *lines]))
+    corpus, recipe = Corpus(str(own)), replace(PRESETS["quick"], model=str(sample_run))
+    later = untrained.build(recipe, corpus.train, corpus.ontology).eval()
+
+    events = Corpus("sample").split("dev").events[:12]
+    assert len({event.type for _, event in events}) > 3
+    ours, theirs = (m.read([m.vocabulary.example(*pair) for pair in events]) for m in (later, earlier))
+    assert_close(ours.logits, theirs.logits)
+    ours, theirs = (m.label_words([(events[0][0], (0, 9))])[0] for m in (later, earlier))
+    np.testing.assert_allclose(ours[:, :2], theirs[:, :2], atol=1e-4)
+    np.testing.assert_allclose(ours[:, :2:-1], theirs[:, 2:], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("before", "options", "rate"),
+    [
+        ("--preset base", "", 5e-5),
+        ("--preset base", "--preset paper", 3e-5),
+        ("--preset paper", "--preset quick", 2e-4),
+        ("--without rlig", "", 2e-4),
+        ("--preset large", "--without stcp rlig", 2e-5),
+    ],
+)
+def test_a_run_can_start_from_one_of_another_kind(scprg_py, small, tmp_path, before, options, rate):
+    scprg_py(*small, "--epochs", 2, *before.split(), "--out", "earlier")
+    earlier = {path: path.read_bytes() for path in Path("earlier").iterdir()}
+    args = ["--dataset", rams_folder(tmp_path / "own"), "--model", "earlier", "--epochs", 1, *options.split()]
+    assert "differs in" in scprg_py.refuses(*args, "--out", "earlier")
+    scprg_py(*args, "--out", "later")
+    assert earlier == {path: path.read_bytes() for path in Path("earlier").iterdir()}
+
+    name = "scprg.encoder.layers.0.up.weight"  # Adam's first step moves a weight by its rate at most
+    assert (weights("later")[name] - weights("earlier")[name]).abs().max() == pytest.approx(rate, rel=0.05)
+    shutil.rmtree("earlier")
+    assert scprg_py("--checkpoint", "later", "--predict", "own/dev.jsonlines")["count"] == 4

@@ -13,8 +13,9 @@ from eventlens.extract.corpus import Corpus, Split
 from eventlens.extract.recipe import MAX_CONTEXT, PRESETS
 
 EXAMPLES = """examples:
-  %(prog)s --dataset sample                  train in about a minute, with no data to download
-  %(prog)s --dataset rams --without stcp     an ablation of the paper's Table 4
+  %(prog)s --dataset sample                        train in about a minute, with no data to download
+  %(prog)s --dataset rams --without stcp           an ablation of the paper's Table 4
+  %(prog)s --dataset own --model runs/rams-quick   start from what an earlier run learned
   %(prog)s --checkpoint runs/sample-quick --text "Police arrested Ana Reyes in Dover."
   %(prog)s --checkpoint runs/sample-quick --predict article.txt --out article
   %(prog)s --dataset rams --score runs/rams-quick/test.predictions.jsonl
@@ -33,8 +34,8 @@ def make_parser() -> console.Parser:
     add = parser.add_argument_group("train (the same command resumes)").add_argument
     add("--dataset", metavar="NAME", help="rams, wikievents, sample, or a folder of your own files")
     add("--data", type=Path, metavar="PATH", help="the folder or archive that holds rams or wikievents")
-    add("--preset", choices=PRESETS, help="(default: quick on a CPU, base on a GPU)")
-    add("--model", metavar="NAME", help="another BERT or RoBERTa: a hub name or a folder")
+    add("--preset", choices=PRESETS, help="(default: quick on a CPU, base on a GPU, or that of --model RUN)")
+    add("--model", metavar="NAME", help="start from another BERT or RoBERTa (hub name or folder), or a run")
     add("--epochs", type=number(int, 1), metavar="N", help="(default: the preset's; more for small data)")
     add("--limit", type=number(int, 1), metavar="N", help="keep the first N events of every split")
     add("--seed", type=number(int, 0), metavar="N", help="(default: 0)")

@@ -19,6 +19,16 @@ from eventlens.extract.recipe import PAPER_ON_WIKIEVENTS, PRESETS, Recipe
 FEWEST_STEPS, MOST_EPOCHS = 800, 7  # small data gets more epochs, and then smaller batches
 
 
+def choose_preset(model: str | None, device: torch.device) -> str:
+    """What suits the device, but an earlier run's encoder keeps the rate that it was trained at."""
+    preset, reason = "quick" if device.type == "cpu" else "base", f"this device ({device})"
+    if model and store.is_run(Path(model)):
+        by_rate = {recipe.rate: name for name, recipe in PRESETS.items()}
+        preset, reason = by_rate.get(store.stored_request(Path(model)).get("rate", 0), preset), model
+    console.note(f"Chose the preset {preset} for {reason}; --preset picks another.")
+    return preset
+
+
 def choose_recipe(preset: str, changes: dict[str, Any], corpus: Corpus, events: int) -> Recipe:
     recipe = PRESETS[preset]
     if not recipe.paper:
@@ -40,9 +50,7 @@ def run(
 ) -> tuple[dict[str, Any], Path]:
     """The metrics and the folder. The same call resumes a stopped run, and repeats no finished one."""
     on, precision = hardware.choose(device, dtype)
-    if preset is None:
-        preset = "quick" if on.type == "cpu" else "base"
-        console.note(f"Chose the preset {preset} for this device ({on}); --preset picks another.")
+    preset = preset or choose_preset(changes.get("model"), on)
     events = sum(len(document.events) for document in corpus.train)
     recipe = choose_recipe(preset, changes, corpus, events)
     request = asdict(recipe) | {"data": corpus.fingerprint(), "dtype": dtype}

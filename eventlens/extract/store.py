@@ -19,11 +19,20 @@ FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").is_file()
+
+
+def stored_request(folder: Path) -> dict[str, Any]:
+    """What a run was asked for: its recipe, data and precision."""
+    return files.read_stored(folder / "run.json", FORMAT).get("request", {})
+
+
 def conflict(folder: Path, request: dict[str, Any]) -> str | None:
     """Why this run cannot have a folder, unless the folder is new or holds this very run."""
-    if not (folder / "run.json").is_file():
+    if not is_run(folder):
         return "holds other files" if any(folder.glob("[!.]*")) else None
-    stored = files.read_stored(folder / "run.json", FORMAT).get("request", {})
+    stored = stored_request(folder)
     differences = [key for key, value in json.loads(json.dumps(request)).items() if stored.get(key) != value]
     return f"holds a run that differs in {', '.join(differences)}" if differences else None
 
@@ -72,7 +81,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
 
 def blank(folder: Path) -> Model:
     """The model that a folder describes, with no weights yet. It needs nothing outside the folder."""
-    if not (folder / "run.json").is_file():
+    if not is_run(folder):
         raise FileNotFoundError(
             f"{folder} is not a run folder. Make one with: python scprg.py --dataset sample"
         )

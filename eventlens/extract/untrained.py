@@ -1,7 +1,8 @@
-"""The model that training starts from: a pretrained encoder, fitted to a data set, under new heads."""
+"""The model that training starts from: a pretrained encoder or an earlier run, fitted to a data set."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 import bert
 import scprg
 from data import Document, Ontology
+from eventlens.extract import store, triggers
 from eventlens.extract.batches import Layout, Vocabulary
 from eventlens.extract.model import Model
 from eventlens.extract.recipe import MAX_CONTEXT, Recipe
@@ -34,16 +36,21 @@ def choose_layout(recipe: Recipe, documents: Sequence[Document], tokenizer: bert
 
 def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> Model:
     """The word table gains a row for each marker."""
-    pretrained = bert.Bert.from_pretrained(recipe.model)
-    tokenizer = bert.Tokenizer.from_pretrained(recipe.model)
+    earlier = None
+    if store.is_run(Path(recipe.model)):
+        earlier = store.load(Path(recipe.model), torch.device("cpu"), torch.float32)
+        pretrained, tokenizer = earlier.scprg.encoder, earlier.vocabulary.tokenizer
+        words = pretrained.words.weight.detach()[: earlier.vocabulary.trigger_marker]  # less its markers
+    else:
+        pretrained = bert.Bert.from_pretrained(recipe.model)
+        tokenizer = bert.Tokenizer.from_pretrained(recipe.model)
+        words = pretrained.words.weight.detach()
     layout = choose_layout(recipe, documents, tokenizer)
     roles = len({role.casefold() for roles in ontology.values() for role in roles})
-    size = pretrained.config.vocabulary + 1 + len(ontology) + roles
+    size = len(words) + 1 + len(ontology) + roles
     vocabulary = Vocabulary(tokenizer, ontology, layout, size)
 
     torch.manual_seed(recipe.seed)
-    weights = pretrained.state_dict()
-    words = weights["words.weight"]
     markers = torch.randn(size - len(words), words.size(1)) * words.std()
     for marker, name in vocabulary.names.items():  # a marker starts near its own name
         markers[marker - len(words)] = markers[marker - len(words)] / 2 + words[name].mean(0)
@@ -52,7 +59,38 @@ def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology) -> 
     )
     with torch.device("meta"):
         encoder = bert.Bert(config)
-    encoder.load_state_dict(weights | {"words.weight": torch.cat([words, markers])}, assign=True)
+    weights = pretrained.state_dict() | {"words.weight": torch.cat([words, markers])}
+    encoder.load_state_dict(weights, assign=True)
     stcp, rlig = "stcp" not in recipe.without, "rlig" not in recipe.without
     head = scprg.Config(roles, layout.longest_span, stcp, rlig, recipe.pooling, offsets=not recipe.paper)
-    return Model(encoder, head, vocabulary, recipe.paper)
+    model = Model(encoder, head, vocabulary, recipe.paper)
+    if earlier:
+        inherit(model, earlier)
+    return model
+
+
+def named_rows(vocabulary: Vocabulary) -> dict[str, dict[str, int]]:
+    """The modules whose rows depend on the data set, and what each such row stands for."""
+    markers = {f"type {kind.casefold()}": row for kind, row in vocabulary.type_marker.items()}
+    markers |= {f"role {role}": row for role, row in vocabulary.role_marker.items()}
+    roles = {f"role {role}": row for role, row in vocabulary.role_index.items()}
+    types = {f"type {kind}": row for row, kind in enumerate(vocabulary.types, triggers.FIRST_TYPE)}
+    return {
+        "scprg.encoder.words": {"trigger": vocabulary.trigger_marker} | markers,
+        "scprg.length": {f"{row + 1} tokens": row for row in range(vocabulary.layout.longest_span)},
+        "scprg.classifier": {"none": 0} | roles,
+        "triggers.linear": {"none": triggers.NONE, "inside": triggers.INSIDE} | types,
+    }
+
+
+def inherit(model: Model, earlier: Model) -> None:
+    """Copy each weight of an earlier run that fits. Types and roles are matched by name, not by place."""
+    ours, theirs = model.state_dict(), earlier.state_dict()
+    here, there = named_rows(model.vocabulary), named_rows(earlier.vocabulary)
+    for name in ours.keys() & theirs.keys():
+        module = name.rpartition(".")[0]
+        if module in here:
+            for label in here[module].keys() & there[module].keys():
+                ours[name][here[module][label]] = theirs[name][there[module][label]]
+        elif ours[name].shape == theirs[name].shape:
+            ours[name].copy_(theirs[name])
