@@ -13,7 +13,7 @@ from eventlens.extract.corpus import Corpus, Split
 from eventlens.extract.recipe import MAX_CONTEXT, PRESETS
 
 EXAMPLES = """examples:
-  %(prog)s --dataset sample                        train in about a minute, with no data to download
+  %(prog)s --dataset sample                        train in a few minutes, with no data to download
   %(prog)s --dataset rams --without stcp           an ablation of the paper's Table 4
   %(prog)s --dataset own --model runs/rams-quick   start from what an earlier run learned
   %(prog)s --checkpoint runs/sample-quick --text "Police arrested Ana Reyes in Dover."
