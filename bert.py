@@ -4,10 +4,15 @@
     out = model(ids, mask, attention_layers=[-1])   # out.hidden [B, T, D], out.attention[0] [B, H, T, T]
 
 The two are one architecture. They differ in their tokenizer and in where positions start.
-Read in order: Config, attend, Layer, Bert. The rest turns words into ids and opens checkpoints.
+Bert.forward, Layer.forward and attend tell the whole story. The rest makes ids and opens checkpoints.
 
 Axes: B sequences, T tokens, D width, H heads, E = D / H the width of a head.
 """
+
+if __name__ == "__main__":
+    from eventlens.viewer import main
+
+    raise SystemExit(main())
 
 import json
 import re
@@ -22,7 +27,15 @@ import safetensors
 import tokenizers
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
+
+Layers = Sequence[int]
+Attended = tuple[Tensor, Tensor | None]  # an output, and the attention weights if they were asked for
+
+
+class InputError(ValueError):
+    """The user's to mend, and no bug: a command shows its message without a traceback."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +61,13 @@ class Config:
         """Read a checkpoint's config.json, and refuse whatever this file would compute wrongly."""
         kind = config.get("model_type")
         if kind not in ("bert", "roberta"):
-            raise ValueError(f"This is a {kind} model. Choose a BERT or RoBERTa one.")
+            raise InputError(f"The model_type in config.json is {kind or 'missing'}. Choose bert or roberta.")
         if config.get("quantization_config"):
-            raise ValueError("This model is quantised. Choose its unquantised original.")
+            raise InputError("This model is quantised. Choose its unquantised original.")
         assumed = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
         for key, usual in assumed.items():
             if config.get(key, usual) != usual:
-                raise ValueError(f"This model has {key}={config[key]}. Choose one with {key}={usual}.")
+                raise InputError(f"This model has {key}={config[key]}. Choose one with {key}={usual}.")
         try:
             return cls(
                 vocabulary=config["vocab_size"],
@@ -71,7 +84,7 @@ class Config:
                 attention_dropout=config.get("attention_probs_dropout_prob", 0.1),
             )
         except KeyError as key:
-            raise ValueError(f"The model's config.json lacks {key}. Get the model again.") from None
+            raise InputError(f"The model's config.json lacks {key}. Get the model again.") from None
 
 
 @dataclass
@@ -80,27 +93,15 @@ class Output:
     attention: list[Tensor]  # [B, H, query, key] for each layer asked for, before dropout
 
 
-def dropout(x: Tensor, rate: float) -> Tensor:
-    """F.dropout at a third of its cost on a CPU; a first reading can skip the body."""
-    if rate == 0:
-        return x
-    # Drawing is the slow part, so each random 64-bit number is cut in four and decides four elements.
-    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64, device=x.device).random_(-(2**63), None)
-    keep = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(rate * 2**16) - 2**15
-    return x * keep.to(x.dtype) / (1 - rate)
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rate: float, explicit: bool
-) -> tuple[Tensor, Tensor | None]:
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rate: float, explicit: bool) -> Attended:
     """softmax(q k / sqrt(E) + bias) v: three [B, H, T, E] -> [B, H, T, E], and the weights if explicit."""
     bias = bias.to(q.dtype)
-    # The fused kernel never forms the weights. It is the faster one, except in bfloat16 on a CPU.
-    if not explicit and not (q.is_cpu and q.dtype == torch.bfloat16):
-        return F.scaled_dot_product_attention(q, k, v, bias, dropout_p=rate), None
+    # The fused kernel never forms the weights. It is slower in bfloat16 on a CPU, and has no dropout on MPS.
+    if not explicit and not rate and not (q.is_cpu and q.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(q, k, v, bias), None
     scores = (q * q.size(-1) ** -0.5) @ k.contiguous().mT  # [B, H, T, T]
     weights = scores.add_(bias).softmax(-1)
-    return dropout(weights, rate) @ v, weights if explicit else None
+    return F.dropout(weights, rate) @ v, weights if explicit else None
 
 
 class Layer(nn.Module):
@@ -114,14 +115,14 @@ class Layer(nn.Module):
         self.down = nn.Linear(config.feed_forward, config.width)
         self.output_norm = nn.LayerNorm(config.width, config.norm_eps)
 
-    def forward(self, x: Tensor, bias: Tensor, explicit: bool) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, bias: Tensor, explicit: bool) -> Attended:
         """[B, T, D] -> [B, T, D], and the attention weights [B, H, T, T] if explicit."""
         rate = self.config.dropout * self.training
         qkv = self.qkv(x).unflatten(-1, (3, self.config.heads, -1))  # [B, T, 3, H, E]
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B, H, T, E]
         mixed, weights = attend(q, k, v, bias, self.config.attention_dropout * self.training, explicit)
-        x = self.attention_norm(x + dropout(self.out(mixed.transpose(1, 2).flatten(2)), rate))
-        x = self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), rate))
+        x = self.attention_norm(x + F.dropout(self.out(mixed.transpose(1, 2).flatten(2)), rate))
+        x = self.output_norm(x + F.dropout(self.down(F.gelu(self.up(x))), rate))
         return x, weights
 
 
@@ -140,19 +141,17 @@ class Bert(nn.Module):
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
 
-    def forward(
-        self, ids: Tensor, mask: Tensor | None = None, attention_layers: Sequence[int] = ()
-    ) -> Output:
+    def forward(self, ids: Tensor, mask: Tensor | None = None, attention_layers: Layers = ()) -> Output:
         """ids [B, T] and mask [B, T], True on real tokens -> hidden states [B, T, D]."""
         if ids.size(1) > self.config.max_tokens:
-            raise ValueError(f"{ids.size(1)} tokens are more than this model's {self.config.max_tokens}.")
+            raise InputError(f"{ids.size(1)} tokens are more than this model's {self.config.max_tokens}.")
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         if self.config.first_position:  # RoBERTa gives padding no position of its own
             positions = mask.cumsum(1) * mask + self.config.first_position - 1
         else:
             positions = torch.arange(ids.size(1), device=ids.device)
         x = self.words(ids) + self.token_types.weight[0] + self.positions(positions)
-        x = dropout(self.norm(x), self.config.dropout * self.training)
+        x = F.dropout(self.norm(x), self.config.dropout * self.training)
 
         bias = torch.where(mask, 0.0, -1e4)[:, None, None, :]  # [B, 1, 1, T]: nothing attends to padding
         wanted = [range(len(self.layers))[index] for index in attention_layers]  # -1 is the last
@@ -161,24 +160,33 @@ class Bert(nn.Module):
             x, attention[index] = layer(x, bias, explicit=index in wanted)
         return Output(x, [attention[index] for index in wanted])
 
+    def attention(self, tokenizer: "Tokenizer", text: str) -> tuple[list[str], NDArray[Any]]:
+        """A text's tokens as strings, and all its attention [layer, head, query, key] in NumPy."""
+        tokens = tokenizer.backend.encode(text)
+        if max(tokens.ids) >= self.config.vocabulary:
+            raise InputError("The tokenizer has ids past the model's word table. Use the model's own.")
+        out = self(torch.tensor([tokens.ids], device=self.norm.weight.device), None, range(len(self.layers)))
+        strings = [text[a:b] or token for token, (a, b) in zip(tokens.tokens, tokens.offsets, strict=True)]
+        return strings, torch.cat(out.attention).float().numpy(force=True)
+
     @classmethod
     def from_pretrained(cls, name: str | Path) -> Self:
-        """Load a hub model or a folder: float32, in eval mode."""
+        """Load a hub model or a folder: float32, in eval mode, with gradients off."""
         with torch.device("meta"):  # shapes only; the checkpoint's tensors are assigned below
             model = cls(Config.from_published(read_json(fetch(name, "config.json"))))
         published = read_tensors(name)
         state = {}
         for ours, blank in model.state_dict().items():
-            theirs = published_names(ours)
+            *layer, module, kind = ours.split(".")  # layers.3.up.bias
+            prefix = f"encoder.layer.{layer[1]}" if layer else "embeddings"
+            theirs = [f"{prefix}.{part}.{kind}" for part in PUBLISHED[module]]
             shape = (blank.size(0) // len(theirs), *blank.shape[1:])
             for part in theirs:
                 if part not in published or published[part].shape != shape:
-                    raise ValueError(
-                        f"{name} has no tensor {part} of shape {list(shape)}. Get the model again."
-                    )
+                    raise InputError(f"{name} has no tensor {part} of shape {list(shape)}. Get it again.")
             state[ours] = torch.cat([published[part] for part in theirs]).float()
         model.load_state_dict(state, assign=True)
-        return model.eval()
+        return model.eval().requires_grad_(False)
 
 
 class Tokenizer:
@@ -188,7 +196,7 @@ class Tokenizer:
         try:
             self.backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing more specific
-            raise ValueError(f"{path} is damaged ({error}). Get it again.") from None
+            raise InputError(f"{path} is damaged ({error}). Get it again.") from None
         self.backend.no_truncation()  # MiniLM's file cuts and pads to 128
         self.backend.no_padding()
         self.backend.encode_special_tokens = True  # a "[SEP]" in the text stays text
@@ -202,7 +210,12 @@ class Tokenizer:
 
     @classmethod
     def from_pretrained(cls, name: str | Path) -> Self:
-        return cls(fetch(name, "tokenizer.json"))
+        settings = read_json(find(name, "tokenizer_config.json", not find(name, "tokenizer.json", False)))
+        tokenizer = cls(fetch(name, "tokenizer.json"))
+        normalizer = tokenizer.backend.normalizer
+        if "do_lower_case" in settings and isinstance(normalizer, tokenizers.normalizers.BertNormalizer):
+            normalizer.lowercase = settings["do_lower_case"]  # it wins in transformers too
+        return tokenizer
 
 
 # Checkpoints: our name for each module, and the published ones.
@@ -221,21 +234,10 @@ PUBLISHED = {
 }
 
 
-def published_names(ours: str) -> list[str]:
-    """layers.3.up.bias -> [encoder.layer.3.intermediate.dense.bias]"""
-    *layer, module, kind = ours.split(".")
-    prefix = f"encoder.layer.{layer[1]}" if layer else "embeddings"
-    return [f"{prefix}.{theirs}.{kind}" for theirs in PUBLISHED[module]]
-
-
 def read_tensors(name: str | Path) -> dict[str, Tensor]:
     """Every tensor of a checkpoint, without a task model's prefix and with today's LayerNorm names."""
-    try:
-        files = set(read_json(fetch(name, "model.safetensors.index.json"))["weight_map"].values())
-    except (FileNotFoundError, ConnectionError):  # offline, the cache may not know that there is no index
-        files = {"model.safetensors"}
     tensors = {}
-    for path in (fetch(name, file) for file in sorted(files)):
+    for path in weight_files(name):
         try:
             with safetensors.safe_open(path, "pt") as file:
                 for key in file.offset_keys():
@@ -243,40 +245,46 @@ def read_tensors(name: str | Path) -> dict[str, Tensor]:
                     plain = plain.replace(".gamma", ".weight").replace(".beta", ".bias")
                     tensors[plain] = file.get_tensor(key)
         except safetensors.SafetensorError:
-            raise ValueError(f"{path} is cut short or damaged. Delete it and get it again.") from None
+            raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
     return tensors
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def weight_files(name: str | Path) -> list[Path]:
+    """The shards that the index names, whatever else lies beside them, or else the one file."""
+    whole = find(name, "model.safetensors", ask=False)
+    index = read_json(find(name, "model.safetensors.index.json", ask=not whole))
+    shards = sorted(set(index.get("weight_map", {}).values()))
+    sharded = shards and (not whole or find(name, shards[0], ask=False))  # an index can outlive its shards
+    return [fetch(name, file) for file in (shards if sharded else ["model.safetensors"])]
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes()) if path else {}
     except ValueError:
-        raise ValueError(f"{path} is cut short or damaged. Delete it and get it again.") from None
+        raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
 
 
 def fetch(name: str | Path, file: str) -> Path:
-    """One file of a folder or of a hub model. The cache comes first, so a cached model needs no network."""
-    absent = FileNotFoundError(f"{name} has no {file}. Choose a model with safetensors and a tokenizer.json.")
-    if Path(name).is_dir():
-        if not Path(name, file).is_file():
-            raise absent
-        return Path(name, file)
+    if path := find(name, file):
+        return path
+    raise FileNotFoundError(f"{name} has no {file}. Choose a model with safetensors and a tokenizer.json.")
+
+
+def find(name: str | Path, file: str, ask: bool = True) -> Path | None:
+    """One file of a folder or of a hub model. The hub is asked only for what the cache lacks, if `ask`."""
     access = f"ask for access at https://huggingface.co/{name} and run `hf auth login`"
     try:
-        cached = hub.try_to_load_from_cache(str(name), file)
-        if cached is None:
-            cached = hub.hf_hub_download(str(name), file)
+        found = str(Path(name, file)) if Path(name).is_dir() else hub.try_to_load_from_cache(str(name), file)
+        if found is None and ask:
+            found = hub.hf_hub_download(str(name), file)
     except hub.errors.RemoteEntryNotFoundError:
-        raise absent from None
+        return None
     except hub.errors.GatedRepoError:
         raise PermissionError(f"{name} is gated. To use it, {access}.") from None
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
-        raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
+        raise InputError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
-        raise ConnectionError(
-            f"Could not download {name} ({type(error).__name__}). Check the network, the disk and the "
-            f"spelling. If the model is gated, {access}."
-        ) from None
-    if not isinstance(cached, str):  # the cache remembers that the model has no such file
-        raise absent
-    return Path(cached)
+        cause = f"Could not download {name} ({type(error).__name__})"
+        raise ConnectionError(f"{cause}. Check the network and the disk. If it is gated, {access}.") from None
+    return Path(found) if isinstance(found, str) and Path(found).is_file() else None

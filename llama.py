@@ -3,8 +3,9 @@
     model = Llama.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     out = model(ids, attention_layers=[0, -1])   # out.logits [B, T, V], out.attention[0] [B, H, T, T]
 
-Read in order: Config, the primitives (RMSNorm, rotary positions, Cache), attend, Layer, Llama.forward,
-then generate with its helpers, choose and Drafter. The rest turns text into ids and opens checkpoints.
+Llama.read and Layer.forward tell the whole story, and Llama.generate writes with them. Before them come
+their parts: RMSNorm, rotary positions, Cache, attend. After them a first reading can stop: the rest is a
+faster way to generate, text to ids, and checkpoints.
 Modules have their published names. "Eq." refers to the attention study, which is in eventlens/probe.
 
 Axes: B sequences, T new tokens (the queries), K all tokens so far (the keys), D width, V vocabulary,
@@ -17,23 +18,30 @@ if __name__ == "__main__":  # before the imports, so that --help and --analyse n
     raise SystemExit(main())
 
 import bisect
+import itertools
 import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import huggingface_hub as hub
-import jinja2.sandbox
+import jinja2
 import safetensors
 import tokenizers
 import torch
 import torch.nn.functional as F
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from numpy.typing import NDArray
 from torch import Tensor, nn
+
+
+class InputError(ValueError):
+    """The user's to mend, and no bug: a command shows its message without a traceback."""
 
 
 @dataclass(frozen=True)
@@ -55,21 +63,16 @@ class Config:
         """Read a checkpoint's config.json, and refuse whatever this file would compute wrongly."""
         config = read_json(fetch(name, "config.json"))
         if config.get("quantization_config") or config.get("quantization"):
-            raise ValueError(f"{name} is quantised. Choose its unquantised original.")
+            raise InputError(f"{name} is quantised. Choose its unquantised original.")
         # transformers 5 writes rope_parameters; earlier versions wrote rope_theta and rope_scaling.
         rope = {"rope_theta": config.get("rope_theta", 10000.0)}
         rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-        config["rope_type"] = rope.setdefault("rope_type", rope.get("type", "default"))
-        known: dict[str, list[Any]] = {
-            "model_type": ["llama"],
-            "rope_type": ["default", "llama3"],
-            "hidden_act": ["silu"],
-            "attention_bias": [False],
-            "mlp_bias": [False],
-        }
-        for key, values in known.items():
-            if config.get(key, values[0]) not in values:
-                raise ValueError(f"{name} has {key}={config[key]}. Choose a model of Llama 3's architecture.")
+        if (kind := rope.setdefault("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
+            raise InputError(f"{name} scales RoPE by {kind}. Choose a model of Llama 3's architecture.")
+        assumed = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+        config.setdefault("model_type", "missing")
+        for key in (key for key in assumed if config.get(key, assumed[key]) != assumed[key]):
+            raise InputError(f"In the config.json of {name}, {key} is {config[key]}, not {assumed[key]}.")
         try:
             return cls(
                 vocabulary=config["vocab_size"],
@@ -85,7 +88,7 @@ class Config:
                 rope=rope,
             )
         except KeyError as key:
-            raise ValueError(f"The config.json of {name} lacks {key}. Get the model again.") from None
+            raise InputError(f"The config.json of {name} lacks {key}. Get the model again.") from None
 
 
 @dataclass
@@ -97,8 +100,12 @@ class Output:
 
 # Sees attention a block of n queries at a time, so that nobody has to keep it all. It is given the layer,
 # the index of the block's first query, its weights [B, H, n, keys so far] and their output [B, H, n, E].
-Watch = Callable[[int, int, Tensor, Tensor], None]
+# The model goes on with that very output, so `output[:, head] = 0` knocks a head out.
+Watch = Callable[[int, int, Tensor, Tensor], None] | None
 BLOCK = 128
+Ids = Sequence[int]
+Turn = tuple[Tensor, Tensor]  # the cos and sin of RoPE's angles
+Mask = Tensor | None
 
 
 class RMSNorm(nn.Module):
@@ -108,8 +115,8 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, T, D] in float32 -> the same at unit root mean square, in the weights' precision."""
-        scale = (x * x).mean(-1, keepdim=True).add_(self.eps).rsqrt_()
-        return (x * scale).to(self.weight.dtype) * self.weight
+        x = x / (x.square().mean(-1, keepdim=True) + self.eps).sqrt()
+        return x.to(self.weight.dtype) * self.weight
 
 
 def rope_frequencies(config: Config) -> Tensor:
@@ -125,19 +132,10 @@ def rope_frequencies(config: Config) -> Tensor:
     return frequencies
 
 
-def rotation(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """angles [T, E / 2] -> [cos, cos] and [-sin, sin], each [T, E], for `rotate`."""
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1)
-
-
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (a, b) of x [B, H, T, E] into (a cos - b sin, b cos + a sin).
-
-    Published weights pair dimension i with i + E / 2, so x is [a, b] and the roll gives [b, a].
-    Meta's own code pairs i with i + 1.
-    """
-    return (x * cos).addcmul_(x.roll(x.size(-1) // 2, dims=-1), sin)
+    """RoPE: turn each pair (a, b) of x [B, H, T, E] by its angle, whose cos and sin are [T, E / 2]."""
+    a, b = x.chunk(2, -1)  # published weights pair i with i + E / 2; Meta's own code pairs i with i + 1
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 class Cache:
@@ -158,9 +156,7 @@ class Cache:
         return keys[:, :, :end], values[:, :, :end]
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, watch: Callable[..., None] | None
-) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Mask, watch: Callable[..., None] | None) -> Tensor:
     """Eq. 2, softmax(q k / sqrt(E)) v: q [B, H, T, E] and k, v [B, G, K, E] -> [B, H, T, E].
 
     Plainly, with each key-value head repeated for its H / G query heads:
@@ -177,9 +173,8 @@ def attend(
     if watch is None and not (q.is_cpu and q.dtype == torch.bfloat16 and T > 1):
         if visible is None and 1 < T < K:
             visible = torch.ones(T, K, dtype=torch.bool, device=q.device).tril(K - T)
-        return F.scaled_dot_product_attention(
-            q, k, v, visible, is_causal=visible is None and T > 1, enable_gqa=True
-        )
+        causal = visible is None and T > 1
+        return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=True)
     outputs, first = [], K - T
     for block in (q * E**-0.5).split(BLOCK, dim=2):
         n = block.size(2)
@@ -214,22 +209,12 @@ class Layer(nn.Module):
         self.up_proj = linear(config.width, config.feed_forward)
         self.down_proj = linear(config.feed_forward, config.width)
 
-    def heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_width)).transpose(1, 2)
-
-    def forward(
-        self,
-        x: Tensor,
-        turn: tuple[Tensor, Tensor],
-        cache: Cache | None,
-        visible: Tensor | None,
-        watch: Watch | None,
-    ) -> Tensor:
+    def forward(self, x: Tensor, turn: Turn, cache: Cache | None, visible: Mask, watch: Watch) -> Tensor:
         """[B, T, D] -> [B, T, D]"""
         h = self.input_layernorm(x)
-        q = self.heads(self.q_proj(h))  # [B, H, T, E]
-        k, v = self.heads(self.k_proj(h)), self.heads(self.v_proj(h))  # [B, G, T, E]
-        q, k = rotate(q, *turn), rotate(k, *turn)
+        projected = self.q_proj(h), self.k_proj(h), self.v_proj(h)
+        q, k, v = (each.unflatten(-1, (-1, self.head_width)).transpose(1, 2) for each in projected)
+        q, k = rotate(q, *turn), rotate(k, *turn)  # [B, H, T, E], and like v [B, G, T, E]
         if cache:
             k, v = cache.extend(self.index, k, v)
         mixed = attend(q, k, v, visible, partial(watch, self.index) if watch else None)
@@ -268,23 +253,22 @@ class Llama(nn.Module):
         return Output(self.logits(hidden), hidden, [torch.cat(blocks[index], dim=2) for index in wanted])
 
     def read(
-        self,
-        ids: Tensor,
-        cache: Cache | None = None,
-        watch: Watch | None = None,
-        visible: Tensor | None = None,
+        self, ids: Tensor, cache: Cache | None = None, watch: Watch = None, visible: Mask = None
     ) -> Tensor:
         """ids [B, T] -> hidden states [B, T, D].
 
         With `visible` [T, K], the tokens may continue several different points of the cache at once.
         A token's position is then the number of tokens that it sees before itself.
         """
+        if ids.max() >= self.config.vocabulary:
+            raise InputError("The tokenizer has ids past the model's word table. Use the model's own.")
         if visible is None:
             positions = torch.arange(ids.size(1), device=ids.device) + (cache.length if cache else 0)
         else:
             positions = visible.sum(1) - 1
         self.frequencies = self.frequencies.to(ids.device)  # no buffer, which .to(dtype) would round
-        turn = rotation(positions[:, None] * self.frequencies, self.norm.weight.dtype)
+        angles, dtype = positions[:, None] * self.frequencies, self.norm.weight.dtype  # [T, E / 2]
+        turn = angles.cos().to(dtype), angles.sin().to(dtype)
         x = self.embed_tokens(ids).float()  # the sum over layers stays in float32, at almost no cost
         for layer in self.layers:
             x = layer(x, turn, cache, visible, watch)
@@ -298,46 +282,26 @@ class Llama(nn.Module):
 
     @torch.inference_mode()
     def generate(
-        self,
-        prompt: Sequence[int],
-        max_tokens: int,
-        stop: Collection[int] = (),
-        temperature: float = 0.0,
-        seed: int = 0,
-        watch: Watch | None = None,
+        self, prompt: Ids, max_tokens: int, stop: Collection[int] = (), temperature: float = 0, seed: int = 0
     ) -> Iterator[int]:
-        """The reply's tokens, without the one that stops it. Greedy at temperature 0.
+        """The reply's tokens, without the one that stops it. Greedy at temperature 0."""
+        cache, random = Cache(len(prompt) + max_tokens), torch.Generator().manual_seed(seed)
+        unread = prompt
+        for _ in range(max_tokens):
+            hidden = self.read(torch.tensor([unread], device=self.device), cache)
+            token = choose(self.logits(hidden[0, -1]), temperature, random)
+            if token in stop:
+                return
+            yield token
+            unread = [token]
 
-        The plain loop is: read the newest token, choose the next, repeat. But checking many tokens costs
-        little more than making one. So each pass also reads a draft of what may come next, and keeps as
-        much of it as the model would have chosen. The reply is that of the plain loop.
-        `watch` sees each token of the prompt and of the reply once, and no draft that was turned down.
-        """
-        tokens, end = list(prompt), len(prompt) + max_tokens
-        cache, random = Cache(end), torch.Generator(self.device).manual_seed(seed)
-        drafter = Drafter(tokens, stop)
-        held: list[tuple[int, int, Tensor, Tensor]] = []  # attention, until its draft is judged
-        if watch and len(tokens) > 1:  # the prompt's attention need not be held back, as a draft's is
-            self.read(torch.tensor([tokens[:-1]], device=self.device), cache, watch)
-        while len(tokens) < end or (watch and cache.length < end):  # `watch` needs the last token read too
-            draft = drafter.propose(end - len(tokens))
-            ids = torch.tensor([tokens[cache.length :] + draft], device=self.device)
-            hidden = self.read(ids, cache, (lambda *block: held.append(block)) if watch else None)
-            new = []  # the part of the draft that was right, and one token more
-            for token in choose(self.logits(hidden[0, -1 - len(draft) :]), temperature, random):
-                new.append(token)
-                if new != draft[: len(new)]:
-                    break
-            cache.length = len(tokens) + len(new) - 1  # forget the rest of the draft
-            for layer, first, weights, output in held:
-                if watch and (kept := cache.length - first) > 0:
-                    watch(layer, first, weights[:, :, :kept, : cache.length], output[:, :, :kept])
-            held.clear()
-            for token in new[: end - len(tokens)]:
-                if token in stop:
-                    return
-                tokens.append(token)
-                yield token
+    def attention(self, tokenizer: "Tokenizer", text: str) -> tuple[list[str], NDArray[Any]]:
+        """A text's tokens as strings, and all its attention [layer, head, query, key] in NumPy."""
+        tokens = tokenizer.encode(text, start_token=True)
+        out = self(torch.tensor([tokens.ids], device=self.device), range(self.config.layers))
+        spelt = zip(tokens.ids, tokens.offsets, strict=True)
+        strings = [text[start:end] or str(tokenizer.backend.id_to_token(i)) for i, (start, end) in spelt]
+        return strings, torch.cat(out.attention).float().numpy(force=True)
 
     @classmethod
     def from_pretrained(
@@ -345,58 +309,71 @@ class Llama(nn.Module):
     ) -> Self:
         """Load a hub model or a folder, one tensor at a time, so that only one copy is ever held."""
         config = Config.from_pretrained(name)
-        homes: dict[str, tuple[Path, list[int]]] = {}  # each tensor's file and shape
+        homes: dict[str, tuple[Path, str, list[int]]] = {}  # our name -> file, published name and shape
         for path in weight_files(name):
             try:
                 with safetensors.safe_open(path, "pt") as file:
-                    homes |= {key: (path, file.get_slice(key).get_shape()) for key in file.offset_keys()}
+                    for key in file.offset_keys():
+                        ours = re.sub(r"^model\.|self_attn\.|mlp\.", "", key)
+                        homes[ours] = path, key, file.get_slice(key).get_shape()
             except safetensors.SafetensorError:
-                raise ValueError(f"{path} is cut short or damaged. Delete it and get it again.") from None
+                raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
+        if config.tied and "lm_head.weight" in homes:  # as in transformers, a saved output layer counts
+            config = replace(config, tied="embed_tokens.weight" not in homes)
+            homes.setdefault("embed_tokens.weight", homes["lm_head.weight"])
         with torch.device("meta"):  # shapes only; the checkpoint's tensors are assigned below
             model = cls(config)
         state = {}
         for ours, blank in model.state_dict().items():
-            theirs = published_name(ours)
-            if theirs not in homes or homes[theirs][1] != list(blank.shape):
-                raise ValueError(
-                    f"{name} has no tensor {theirs} of shape {list(blank.shape)}. Get the model again."
-                )
-            with safetensors.safe_open(homes[theirs][0], "pt") as file:  # anew, to let go of the pages read
-                state[ours] = file.get_tensor(theirs).to(device, dtype, copy=True)
+            if ours not in homes or homes[ours][2] != list(blank.shape):
+                raise InputError(f"{name} has no tensor {ours} of shape {list(blank.shape)}. Get it again.")
+            with safetensors.safe_open(homes[ours][0], "pt") as file:  # anew, to let go of the pages read
+                state[ours] = file.get_tensor(homes[ours][1]).to(device, dtype, copy=True)
         model.load_state_dict(state, assign=True)
         return model.eval().requires_grad_(False)
 
 
-def choose(logits: Tensor, temperature: float, random: torch.Generator) -> Iterator[int]:
-    """[T, V] -> a token for each row. Rows that are not reached draw no random number."""
+def choose(logits: Tensor, temperature: float, random: torch.Generator) -> int:
+    """[V] -> a token."""
     if temperature == 0:
-        return iter(logits.argmax(-1).tolist())
-    scaled = ((row - row.max()).double() / temperature for row in logits.float())
-    return (int(torch.multinomial(row.softmax(-1), 1, generator=random)) for row in scaled)
+        return int(logits.argmax())
+    scaled = (logits - logits.max()).cpu().double() / temperature
+    return int(torch.multinomial(scaled.softmax(-1), 1, generator=random))
 
 
-class Drafter:
-    """Guesses that the text will go on as it did when its last few tokens occurred before."""
+# Drafting: the reply of Llama.generate, several times sooner when it copies from the prompt
 
-    def __init__(self, tokens: list[int], stop: Collection[int]) -> None:
-        self.tokens, self.stop = tokens, stop  # the list grows as the reply does
-        self.after: dict[tuple[int, ...], int] = {}  # a run of tokens -> the index that last followed it
-        self.indexed = 0
 
-    def propose(self, room: int) -> list[int]:
-        tokens = self.tokens
-        for index in range(self.indexed, len(tokens)):
-            self.after |= {tuple(tokens[index - n : index]): index for n in (2, 4, 8) if n <= index}
-        self.indexed = len(tokens)
-        source = next(filter(None, (self.after.get(tuple(tokens[-n:])) for n in (8, 4, 2))), None)
-        if source is None:
-            return []
-        matched = 1  # the longer the text has been a copy, the more of it is worth drafting
-        while matched < min(source, 64) and tokens[source - matched - 1] == tokens[-matched - 1]:
-            matched += 1
-        period = len(tokens) - source  # a model that loops copies from its own draft
-        draft = [tokens[source + i % period] for i in range(min(room, 2 * matched, BLOCK - 1))]
-        return draft[: next((i for i, token in enumerate(draft) if token in self.stop), None)]
+@torch.inference_mode()
+def generate_by_drafts(
+    model: Llama, prompt: Ids, cache: Cache, stop: Collection[int], temperature: float, seed: int
+) -> Iterator[int]:
+    """Checking many tokens costs little more than making one, so each pass also reads a guess at the next.
+
+    The reply may fill the cache, which may already hold the prompt or its beginning.
+    """
+    tokens, random = list(prompt), torch.Generator().manual_seed(seed)
+    while len(tokens) < cache.capacity:
+        cache.length = min(cache.length, len(tokens) - 1)  # forget what was wrong of the last draft
+        guesses = draft(tokens)[: cache.capacity - len(tokens) - 1]
+        hidden = model.read(torch.tensor([tokens[cache.length :] + guesses], device=model.device), cache)
+        for logits, guess in zip(model.logits(hidden[0, -1 - len(guesses) :]), [*guesses, None], strict=True):
+            token = choose(logits, temperature, random)
+            if token in stop:
+                return
+            tokens.append(token)
+            yield token
+            if token != guess:
+                break
+
+
+def draft(tokens: list[int]) -> list[int]:
+    """What came next when the last tokens occurred before. The longer the match, the longer the guess."""
+    text = "".join(map(chr, tokens))  # a character for each token, so that str can search
+    for n in (64, 32, 16, 8, 4, 2):
+        if (at := text.rfind(text[-n:], 0, -1)) >= 0:
+            return list(itertools.islice(itertools.cycle(tokens[at + n :]), 2 * n - 1))  # a model may loop
+    return []
 
 
 # Text
@@ -412,11 +389,19 @@ class Tokenizer:
     """Text -> ids. Only the chat template can write a special token; in anyone's text it stays text."""
 
     def __init__(self, name: str | Path) -> None:
+        # The files that a model may lack come first, so that a cached tokenizer.json needs no request.
+        ask = not find(name, "tokenizer.json", ask=False)
+        self.generation = read_json(find(name, "generation_config.json", ask))
+        self.settings = read_json(find(name, "tokenizer_config.json"))
+        named = [*read_json(find(name, "special_tokens_map.json", ask)).items(), *self.settings.items()]
+        named = [(key, value) for key, value in named if key.endswith("_token") and value]  # bos_token, ...
+        self.named = {key: value["content"] if isinstance(value, dict) else value for key, value in named}
+        find(name, "chat_template.jinja", ask)
         self.name, path = name, fetch(name, "tokenizer.json")
         try:
             self.backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing more specific
-            raise ValueError(f"{path} is damaged ({error}). Delete it and get it again.") from None
+            raise InputError(f"{path} is damaged ({error}). Delete it and get it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
         # `defuse` breaks a special token's text with a NUL, which goes again once special tokens are matched.
@@ -427,17 +412,14 @@ class Tokenizer:
         self.special = re.compile("|".join(special) or "\0")
 
     def defuse(self, text: str) -> str:
-        text.encode()  # half a surrogate pair is no text, and is refused here
         return self.special.sub(lambda match: f"{match[0][0]}\0{match[0][1:]}", text)
 
-    def tokens(self, defused: str, start_token: bool) -> Tokens:
-        encoding = self.backend.encode(defused, add_special_tokens=start_token)
-        breaks = [match.start() for match in re.finditer("\0", defused)]
+    def encode(self, text: str, start_token: bool = False, defused: bool = False) -> Tokens:
+        text = text if defused else self.defuse(text)
+        encoding = self.backend.encode(text, add_special_tokens=start_token)
+        breaks = [match.start() for match in re.finditer("\0", text)]
         before = partial(bisect.bisect_left, breaks)  # offsets count the NULs, and the real text has none
         return Tokens(encoding.ids, [(a - before(a), b - before(b)) for a, b in encoding.offsets])
-
-    def encode(self, text: str, start_token: bool = False) -> Tokens:
-        return self.tokens(self.defuse(text), start_token)
 
     def chat(self, messages: Sequence[dict[str, str]]) -> tuple[str, Tokens]:
         """The text and tokens of a conversation in the checkpoint's own template, up to the reply."""
@@ -445,110 +427,81 @@ class Tokenizer:
         try:
             text = self.template.render(messages=defused, add_generation_prompt=True, **self.named)
         except jinja2.TemplateError as error:
-            raise ValueError(
-                f"The chat template of {self.name} failed ({error}). Choose another model."
-            ) from None
-        return text.replace("\0", ""), self.tokens(text, start_token=False)  # the template wrote its own
+            remedy = "If it takes no system turn, give prompts without one"
+            raise InputError(f"The chat template of {self.name} failed ({error}). {remedy}.") from None
+        return text.replace("\0", ""), self.encode(text, defused=True)  # the template wrote its start token
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        return read_json(fetch(self.name, "tokenizer_config.json"))
-
-    @cached_property
-    def named(self) -> dict[str, str]:
-        """bos_token, eos_token and the like."""
-        named = {key: value for key, value in self.settings.items() if key.endswith("_token") and value}
-        return {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
-
-    @cached_property
     def stop(self) -> set[int]:
         """The ids that end a reply. Llama 3 Instruct has two."""
-        ids = optional_json(self.name, "generation_config.json").get("eos_token_id")
+        ids = self.generation.get("eos_token_id")
         ids = read_json(fetch(self.name, "config.json")).get("eos_token_id") if ids is None else ids
         last = self.backend.token_to_id(self.named.get("eos_token", ""))
         return {token for token in [*(ids if isinstance(ids, list) else [ids]), last] if token is not None}
 
     @cached_property
     def template(self) -> jinja2.Template:
-        try:
-            source: Any = fetch(self.name, "chat_template.jinja").read_text("utf-8")
-        except (FileNotFoundError, ConnectionError) as error:
-            source = self.settings.get("chat_template")
-            if not source and isinstance(error, ConnectionError):
-                raise
+        source: Any = self.settings.get("chat_template")
+        if path := find(self.name, "chat_template.jinja", ask=not source):
+            source = path.read_text("utf-8")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if not source:
-            raise ValueError(f"{self.name} has no chat template. Choose its Instruct version.")
+            raise InputError(f"{self.name} has no chat template. Choose its Instruct version.")
+        # transformers' tag for marking replies in training changes no text.
+        source = re.sub(r"(\{%-?\s*)(end)?generation\b", lambda tag: f"{tag[1]}{tag[2] or ''}with", source)
 
-        def refuse(message: str) -> NoReturn:
+        def refuse(message: str) -> None:
             raise jinja2.TemplateError(message)
 
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        # Llama 3.2's template prints today's date. A fixed one makes results repeat.
-        return sandbox.from_string(
-            source, {"raise_exception": refuse, "strftime_now": date(2024, 7, 26).strftime}
-        )
+        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        sandbox.add_extension("jinja2.ext.loopcontrols")
+        today = date(2024, 7, 26)  # Llama 3.2's template prints the date. A fixed one makes results repeat
+        return sandbox.from_string(source, {"raise_exception": refuse, "strftime_now": today.strftime})
 
 
 # Checkpoints
 
 
-def published_name(ours: str) -> str:
-    """layers.3.up_proj.weight -> model.layers.3.mlp.up_proj.weight"""
-    name = re.sub(r"[qkvo]_proj", r"self_attn.\g<0>", ours)
-    name = re.sub(r"(gate|up|down)_proj", r"mlp.\g<0>", name)
-    return name if name == "lm_head.weight" else f"model.{name}"
-
-
 def weight_files(name: str | Path) -> list[Path]:
     """The shards that the index names, whatever else lies beside them, or else the one file."""
-    shards = optional_json(name, "model.safetensors.index.json").get("weight_map", {}).values()
-    return [fetch(name, file) for file in sorted(set(shards)) or ["model.safetensors"]]
+    whole = find(name, "model.safetensors", ask=False)
+    index = read_json(find(name, "model.safetensors.index.json", ask=not whole))
+    shards = sorted(set(index.get("weight_map", {}).values()))
+    sharded = shards and (not whole or find(name, shards[0], ask=False))  # an index can outlive its shards
+    return [fetch(name, file) for file in (shards if sharded else ["model.safetensors"])]
 
 
-def optional_json(name: str | Path, file: str) -> dict[str, Any]:
+def read_json(path: Path | None) -> dict[str, Any]:
     try:
-        return read_json(fetch(name, file))
-    except (FileNotFoundError, ConnectionError):  # offline, the cache may not know that there is none
-        return {}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes()) if path else {}
     except ValueError:
-        raise ValueError(f"{path} is cut short or damaged. Delete it and get it again.") from None
+        raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
 
 
 def fetch(name: str | Path, file: str) -> Path:
-    """One file of a folder or of a hub model. The cache comes first, so a cached model needs no network."""
-    absent = FileNotFoundError(f"{name} has no {file}. Choose a model with safetensors and a tokenizer.json.")
-    if Path(name).is_dir():
-        if not Path(name, file).is_file():
-            raise absent
-        return Path(name, file)
+    if path := find(name, file):
+        return path
+    raise FileNotFoundError(f"{name} has no {file}. Choose a model with safetensors and a tokenizer.json.")
+
+
+def find(name: str | Path, file: str, ask: bool = True) -> Path | None:
+    """One file of a folder or of a hub model. The hub is asked only for what the cache lacks, if `ask`."""
     access = f"ask for access at https://huggingface.co/{name} and run `hf auth login`"
     try:
-        cached = hub.try_to_load_from_cache(str(name), file)
-        if cached is None:
-            cached = hub.hf_hub_download(str(name), file)
+        found = str(Path(name, file)) if Path(name).is_dir() else hub.try_to_load_from_cache(str(name), file)
+        if found is None and ask:
+            found = hub.hf_hub_download(str(name), file)
     except hub.errors.RemoteEntryNotFoundError:
-        raise absent from None
+        return None
     except hub.errors.GatedRepoError:
         raise PermissionError(f"{name} is gated. To use it, {access}.") from None
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
-        raise FileNotFoundError(f"{name} is no folder and no public model. Check the spelling.") from None
+        raise InputError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
-        raise ConnectionError(
-            f"Could not download {name} ({type(error).__name__}). Check the network, the disk and the "
-            f"spelling. If the model is gated, {access}."
-        ) from None
-    if not isinstance(cached, str):  # the cache remembers that the model has no such file
-        raise absent
-    return Path(cached)
+        cause = f"Could not download {name} ({type(error).__name__})"
+        raise ConnectionError(f"{cause}. Check the network and the disk. If it is gated, {access}.") from None
+    return Path(found) if isinstance(found, str) and Path(found).is_file() else None

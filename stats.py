@@ -30,6 +30,8 @@ class TTestResult:
     pvalue: float
     df: int
     effect: float  # Cohen's d_z: the mean difference, in standard deviations of the differences
+    low: float  # the ends of the 95% confidence interval of the mean difference
+    high: float
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class WilcoxonResult:
     n: int  # the pairs left after dropping those with no difference
 
 
-def _pairs(a: Iterable[float], b: Iterable[float]) -> list[tuple[float, float]]:
+def _differences(a: Iterable[float], b: Iterable[float]) -> list[float]:
+    """a - b, with sizes that differ only by rounding made equal: 1.1 - 1 and 2.1 - 2 are a tie."""
     try:
         first, second = [float(x) for x in a], [float(y) for y in b]
     except TypeError as error:
@@ -50,26 +53,37 @@ def _pairs(a: Iterable[float], b: Iterable[float]) -> list[tuple[float, float]]:
     for index, (x, y) in enumerate(pairs):
         if not math.isfinite(x - y):
             raise ValueError(f"the pair at index {index}, ({x}, {y}), has no finite difference; remove it")
-    return pairs
+    differences, size, slack = [x - y for x, y in pairs], 0.0, 0.0
+    for index in sorted(range(len(pairs)), key=lambda index: abs(differences[index])):
+        rounding = sum(map(math.ulp, pairs[index]))
+        if abs(differences[index]) - size > rounding + slack:  # truly larger than the one before
+            size, slack = abs(differences[index]), rounding
+        differences[index] = math.copysign(size, differences[index])
+    return differences
 
 
 def ttest_rel(a: Iterable[float], b: Iterable[float]) -> TTestResult:
     """Is the mean of the differences zero?"""
-    pairs = _pairs(a, b)
-    n = len(pairs)
+    differences = _differences(a, b)
+    n = len(differences)
     if n < 2:
         raise Undefined("fewer than two pairs")
-    differences = [x - y for x, y in pairs]
     if not any(differences):
         raise Undefined("all differences are zero")
-    # 1.1 - 1 and 2.1 - 2 differ only by rounding, and dividing by that spread would make up a huge t.
-    lowest = [x - y - math.ulp(x) - math.ulp(y) for x, y in pairs]
-    highest = [x - y + math.ulp(x) + math.ulp(y) for x, y in pairs]
-    if max(lowest) <= min(highest):
+    if len(set(differences)) == 1:
         raise Undefined("the differences have no variance")
-    effect = statistics.mean(differences) / statistics.stdev(differences)
-    t = effect * math.sqrt(n)
-    return TTestResult(t, _t_pvalue(t, n - 1), n - 1, effect)
+    mean, spread = statistics.mean(differences), statistics.stdev(differences)
+    t, margin = mean / spread * math.sqrt(n), _t_critical(n - 1) * spread / math.sqrt(n)
+    return TTestResult(t, _t_pvalue(t, n - 1), n - 1, mean / spread, mean - margin, mean + margin)
+
+
+def _t_critical(df: int) -> float:
+    """The t whose p-value is 0.05, by bisection. It is 12.7 for one degree of freedom, and falls."""
+    low, high = 0.0, 13.0
+    while high - low > 1e-12:
+        middle = (low + high) / 2
+        low, high = (middle, high) if _t_pvalue(middle, df) > 0.05 else (low, middle)
+    return low
 
 
 def _t_pvalue(t: float, df: int) -> float:
@@ -80,18 +94,11 @@ def _t_pvalue(t: float, df: int) -> float:
     """
     a, b = df / 2, 1 / 2
     x, rest = df / (df + t * t), t * t / (df + t * t)  # rest is 1 - x, without the cancellation
-    front = math.exp(-a * math.log1p(t * t / df) - _log_beta_half(a)) * math.sqrt(rest)
+    log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    front = math.exp(-a * math.log1p(t * t / df) - log_beta) * math.sqrt(rest)
     if x < (a + 1) / (a + b + 2):  # where the fraction converges quickly
         return front / a / _beta_fraction(a, b, x)
     return 1 - front / b / _beta_fraction(b, a, rest)  # I_x(a, b) = 1 - I_(1-x)(b, a)
-
-
-def _log_beta_half(a: float) -> float:
-    """log B(a, 1/2) = log Gamma(1/2) + log Gamma(a) - log Gamma(a + 1/2)."""
-    if a < 200:
-        return math.lgamma(0.5) + math.lgamma(a) - math.lgamma(a + 0.5)
-    # The last two terms are now large and nearly cancel. Stirling's series gives their difference directly.
-    return math.lgamma(0.5) - math.log(a) / 2 + 1 / (8 * a) - 1 / (192 * a**3)
 
 
 def _beta_fraction(a: float, b: float, x: float) -> float:
@@ -113,8 +120,8 @@ def _beta_fraction(a: float, b: float, x: float) -> float:
 
 def wilcoxon(a: Iterable[float], b: Iterable[float]) -> WilcoxonResult:
     """Are the differences symmetric about zero? Pairs with no difference are dropped."""
-    pairs = _pairs(a, b)
-    differences = [x - y for x, y in pairs if x != y]
+    pairs = _differences(a, b)
+    differences = [difference for difference in pairs if difference]
     if not differences:
         raise Undefined("all differences are zero" if pairs else "no pairs")
     ranks = _ranks([abs(difference) for difference in differences])

@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 from eventlens import console, files
 
@@ -13,14 +15,20 @@ ROWS = [  # the work; our side and precision; the baseline's; the ratio aimed fo
     ("rams-predict", "ours", HALF, "plain", FULL, 6),
     ("rams-predict", "ours", HALF, "plain", HALF, 2),
     ("rams-predict", "ours", FULL, "plain", FULL, 1),
+    ("rams-predict", "whole", HALF, "plain", HALF, 2.6),  # "whole" passages, as the baseline reads
+    ("rams-predict", "whole", FULL, "plain", FULL, 1.9),
     ("rams-train", "ours", HALF, "plain", FULL, 5),
     ("rams-train", "ours", HALF, "plain", HALF, 2),
     ("rams-train", "ours", FULL, "plain", FULL, 1),
+    ("rams-train", "whole", HALF, "plain", HALF, 2.6),
+    ("rams-train", "whole", FULL, "plain", FULL, 1.7),
     ("wikievents-predict", "ours", HALF, "plain", FULL, 12),
     ("probe", "replay", HALF, "study", HALF, 15),
     ("probe", "generate", HALF, "study", HALF, 8),
     ("probe", "generate", HALF, "lookup", HALF, 3),
     ("probe", "replay", FULL, "lookup", FULL, 1),
+    ("probe", "replay", FULL, "study", FULL, 15),
+    ("probe", "generate", FULL, "lookup", FULL, 3),
     ("long-probe", "replay", HALF, "lookup", HALF, 10),  # of memory, not time
     *(
         (work, "ours", dtype, "transformers", dtype, 1)
@@ -47,16 +55,23 @@ def main() -> None:
         "--only", nargs="+", choices=works, default=works, metavar="WORK", help=" ".join(works)
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--story", default=str(files.SAMPLES / "stories/story.txt"), help="for the probe")
+    parser.add_argument("--dtype", choices=[FULL, HALF], help="only the rows with both sides in it")
+    study = Path(os.environ.get("EVENTLENS_DATA", "."), "attention_study/stories")
+    stories = sorted(study.glob("*.txt")) or [files.SAMPLES / "stories/story.txt"]
+    parser.add_argument("--story", nargs="+", default=stories, help="for the probe, whose rows are medians")
     args = parser.parse_args()
     table = [
         ["Work", "ours", "baseline", "ours, s", "baseline, s", "ratio", "aim", "ours, MB", "baseline, MB"]
     ]
     for work, side, dtype, other, other_dtype, aim in (row for row in ROWS if row[0] in args.only):
-        ours, theirs = (
-            measure(work, *how, args.device, args.story) for how in [(side, dtype), (other, other_dtype)]
-        )
+        if args.dtype and {dtype, other_dtype} != {args.dtype}:
+            continue
         compared, memory = ("growth", "growth") if work == "long-probe" else ("seconds", "peak")
+        pairs = [
+            [measure(work, *how, args.device, str(story)) for how in [(side, dtype), (other, other_dtype)]]
+            for story in args.story[: None if work == "probe" else 1]
+        ]
+        ours, theirs = sorted(pairs, key=lambda pair: pair[1][compared] / pair[0][compared])[len(pairs) // 2]
         cells = [
             work + ", memory past the weights" * (memory == "growth"),
             f"{side} {dtype}",

@@ -4,24 +4,23 @@ Each job loads its model, warms up, and returns the work to time, which gives ho
 """
 
 import json
-import resource
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import bert
 import llama
-from data import Document
-from eventlens import files, hardware
-from eventlens.extract import train, untrained
+import scprg
+from eventlens import files, hardware, sentences
 from eventlens.extract.corpus import Corpus
-from eventlens.extract.recipe import BERT_BASE, PRESETS
 from eventlens.probe import experiment, settings
 
+BERT_BASE = scprg.PRESETS["paper"].model
 Work = Callable[[], int]
 EVENTS = {"rams-predict": 128, "rams-train": 48, "wikievents-predict": 24}
 
@@ -34,16 +33,17 @@ def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device) -
     ]
     count = EVENTS[work] * (1 if device.type == "cpu" else 6)
     pairs = pairs[:: len(pairs) // count][:count]
-    if side == "ours":
-        recipe = replace(PRESETS["base"], model=BERT_BASE)
-        model = untrained.build(recipe, corpus.train, corpus.ontology).to(device)
+    if side != "plain":
+        recipe = replace(scprg.PRESETS["base"], model=BERT_BASE, context=300 if side == "whole" else None)
+        model = scprg.build(recipe, corpus.train, corpus.ontology).to(device)
+        documents = [replace(document, events=[event]) for document, event in pairs]
         if training:
-            documents: list[Document] = [document for document, _ in pairs]
-            trainer = train.Trainer(model, recipe, documents, dtype)
-            trainer.step(*trainer.plan(1)[0])
-            return lambda: len([trainer.step(*step).item() for step in trainer.plan(0)]) * recipe.batch
-        list(model.to(dtype).eval().predict(pairs[:4]))
-        return lambda: len(list(model.predict(pairs)))
+            optimiser = scprg.make_optimiser(model.scprg.encoder, model)
+            steps = partial(scprg.steps, model, optimiser, replace(recipe, epochs=1))
+            next(steps(documents[:4], dtype == torch.bfloat16))
+            return lambda: len(list(steps(documents, dtype == torch.bfloat16))) * recipe.batch
+        list(model.to(dtype).eval().predict(documents[:4]))
+        return lambda: len(list(model.predict(documents)))
 
     from benchmarks.plain import PlainSCPRG
 
@@ -69,14 +69,15 @@ def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device) -
 
 
 def probe(side: str, dtype: torch.dtype, device: torch.device, path: Path) -> Work:
-    story, name = settings.read_stories([path])[0], settings.DEFAULT_MODEL
+    text, name = sentences.Clean(files.read_text(path)), settings.DEFAULT_MODEL
+    story = settings.Story(path.stem, text.text, text.starts)
     if side in ("replay", "generate"):
         model, tokenizer = llama.Llama.from_pretrained(name, dtype, device), llama.Tokenizer(name)
         model(torch.tensor([[1, 2]], device=device))
         chosen = settings.Settings(reply=side)
 
         def run() -> int:
-            prepared = experiment.prepare(story, tokenizer, model.config.context, chosen)
+            [prepared] = experiment.prepare([story], tokenizer, model.config.context, chosen)
             return sum(
                 r["reply_tokens"]
                 for r in experiment.run_story(model, tokenizer, prepared, chosen).details["replies"]
@@ -127,13 +128,19 @@ def model_alone(work: str, side: str, dtype: torch.dtype, device: torch.device) 
 
 
 def peak_megabytes() -> float:
+    if sys.platform == "win32":  # which has no `resource`
+        return float("nan")
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def main(work: str, side: str, precision: str, on: str, story: str) -> None:
     device, dtype, alone = torch.device(on), getattr(torch, precision), work.startswith(("bert", "llama"))
-    if side in ("ours", "replay", "generate") and not alone:
-        hardware.choose(on)  # what the commands set up, and the model files alone do not
+    if side in ("ours", "whole", "replay", "generate") and not alone:
+        hardware.for_command(
+            on, None, few_kernels=work in EVENTS
+        )  # what the commands set up, and the model files alone do not
     if alone:
         job = torch.inference_mode()(model_alone(work, side, dtype, device))
     elif work in EVENTS:

@@ -1,1 +1,9 @@
-"""What the two commands do around the models: `extract` for scprg.py and `probe` for llama.py."""
+"""The application around the lesson: `extract` for scprg.py, `probe` for llama.py, and what both need."""
+
+
+class InputError(ValueError):
+    """The user's to mend, and no bug. The files that stand alone each have a class of this name."""
+
+
+class Unreadable(InputError):
+    """A text is not English, or lacks the trigger. Among several, it is left out."""

@@ -1,40 +1,43 @@
-"""What both commands share at the terminal: common options, safe printing, and mistakes as exit status 2."""
+"""What the commands share at the terminal: common options, safe printing, and mistakes as exit status 2."""
 
 import argparse
 import io
 import json
-import math
 import re
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+Task = Callable[[argparse.Namespace], None]
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, usage: str, description: str, examples: str) -> None:
-        super().__init__(
-            usage=usage,
-            description=description,
-            epilog=examples,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
+    def __init__(self, description: str, examples: str) -> None:
+        layout, usage = argparse.RawDescriptionHelpFormatter, "%(prog)s OPTIONS, which --help lists"
+        super().__init__(usage=usage, description=description, epilog=examples, formatter_class=layout)
 
     def add_common(self) -> argparse._ArgumentGroup:
         group = self.add_argument_group("any task")
-        group.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: a CUDA GPU if there is one)")
+        group.add_argument("--device", help="cpu, cuda, cuda:1, mps, ... (default: a CUDA GPU if one works)")
         group.add_argument("--dtype", choices=["float32", "bfloat16"], help="(default: the faster one here)")
         group.add_argument("--json", action="store_true", help="print one JSON object")
         return group
 
-    def error(self, message: str) -> NoReturn:
-        note(f"error: {message}. See --help.")
-        raise SystemExit(2)
-
-    def refuse_unused(self, args: argparse.Namespace, task: str, used: str) -> None:
-        """An option that the task would ignore is a mistake, not something to pass over."""
-        for name, value in vars(args).items():
-            if value != self.get_default(name) and name not in [*used.split(), "device", "dtype", "json"]:
-                self.error(f"--{name.replace('_', '-')} does not go with {task}")
+    def dispatch(self, args: argparse.Namespace, tasks: Mapping[str, tuple[Task, str, str]]) -> int:
+        """tasks: the option that names a task -> the task, the option that it needs, and those it reads."""
+        name = next((name for name in tasks if getattr(args, name) is not None), None)
+        if name is None:
+            self.error(f"say what to do: {' or '.join(f'--{name}' for name in tasks)}")
+        task, needed, read = tasks[name]
+        if needed and getattr(args, needed) is None:
+            self.error(f"--{name} needs --{needed}")
+        used = f"{name} {needed} {read} device dtype json".split()
+        for option, value in vars(args).items():
+            if value != self.get_default(option) and option not in used:  # it would be ignored
+                self.error(f"--{option.replace('_', '-')} does not go with --{name} and the options given")
+            if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+                self.error(f"--{option} is not valid text in this terminal's encoding")
+        return run(task, args)
 
 
 def number(kind: type, least: float, most: float = 2**31) -> Callable[[str], Any]:
@@ -42,7 +45,7 @@ def number(kind: type, least: float, most: float = 2**31) -> Callable[[str], Any
 
     def parse(text: str) -> Any:
         value = kind(text)
-        if math.isnan(value) or not least <= value <= most:
+        if not least <= value <= most:
             raise argparse.ArgumentTypeError(f"{text} is not between {least} and {most}")
         return value
 
@@ -52,9 +55,8 @@ def number(kind: type, least: float, most: float = 2**31) -> Callable[[str], Any
 
 def inert(text: str) -> str:
     """Show control characters, so that no text of a user or a model can drive the terminal."""
-    return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text
-    )
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
 
 
 def note(text: str) -> None:
@@ -72,8 +74,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def run(task: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> int:
-    """Run a command's task and give its exit status. Bad input is a ValueError or an OSError throughout."""
+def run(task: Task, args: argparse.Namespace) -> int:
+    """Run a task and give its exit status. A bug, ours or in a student's edit, keeps its traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # not every console is UTF-8
@@ -81,15 +83,15 @@ def run(task: Callable[[argparse.Namespace], None], args: argparse.Namespace) ->
         task(args)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
-    except (ValueError, OSError) as error:
-        note(f"error: {error}")
-        return 2
-    except (MemoryError, RuntimeError) as error:  # torch raises the second
-        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
-            raise
-        note("error: out of memory. Try a smaller --model, --dtype bfloat16, or another --device.")
-        return 2
     except KeyboardInterrupt:
         note("\nStopped. Run the same command to go on from whatever was saved.")
         return 130
+    except Exception as error:
+        if isinstance(error, OSError) or any(kind.__name__ == "InputError" for kind in type(error).__mro__):
+            note(f"error: {error}")
+        elif isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            note("error: out of memory. Try a smaller --model, --dtype bfloat16, or another --device.")
+        else:
+            raise
+        return 2
     return 0

@@ -1,6 +1,5 @@
 """The reports' figures as SVG that stands alone: heat maps, bars and points, each with axes and a legend."""
 
-import base64
 import html
 import math
 import re
@@ -30,33 +29,31 @@ class Figure:
         self.width, self.height = width, height
         self.left, self.bottom, self.right = 40.0, 40.0, 16.0
         self.parts: list[str] = []
+        self.text(0, 12 - TOP, title, "start")
 
-    def text(
-        self, x: float, y: float, text: str, anchor: str = "middle", turn: int = 0, size: int = 11
-    ) -> None:
+    def text(self, x: float, y: float, text: str, anchor: str = "middle", turn: int = 0) -> None:
         safe = html.escape(re.sub(r"[\x00-\x1f]", " ", text))  # XML has no control characters
         place = f'transform="translate({x:.1f} {y:.1f}) rotate({turn})"'
-        self.parts.append(f'<text {place} text-anchor="{anchor}" font-size="{size}" dy=".35em">{safe}</text>')
+        self.parts.append(f'<text {place} text-anchor="{anchor}" dy=".35em">{safe}</text>')
 
     def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
-        self.parts.append(
-            f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{fill}"/>'
-        )
+        size = f'width="{width:.1f}" height="{height:.1f}"'
+        self.parts.append(f'<rect x="{x:.1f}" y="{y:.1f}" {size} fill="{fill}"/>')
 
     def x_ticks(self, ticks: Mapping[float, str], room: float) -> None:
         """Labels that are wider than the `room` between ticks are turned."""
         longest = LETTER * max(map(len, ticks.values()), default=0)
-        turned = longest > room + 2
-        self.bottom += longest * turned
+        below, anchor, turn = (5, "end", -90) if longest > room + 2 else (10, "middle", 0)
+        self.bottom += longest if turn else 0
         for x, label in ticks.items():
-            self.text(
-                x, self.height + (5 if turned else 10), label, "end" if turned else "middle", -90 * turned
-            )
+            self.text(x, self.height + below, label, anchor, turn)
+        self.text(self.width / 2, self.height + self.bottom - 10, self.x_label)
 
     def y_ticks(self, ticks: Mapping[float, str]) -> None:
         self.left = 30 + LETTER * max(map(len, ticks.values()), default=0)
         for y, label in ticks.items():
             self.text(-5, y, label, "end")
+        self.text(10 - self.left, self.height / 2, self.y_label, turn=-90)
 
     def y_axis(self, low: float, high: float) -> Callable[[float], float]:
         """Draw a numeric axis with its grid, and give the map from values to pixels."""
@@ -74,29 +71,18 @@ class Figure:
             x += 22 + LETTER * len(name)
         self.right = max(self.right, x - self.width)
 
-    def finish(self) -> "Figure":
-        self.text(0, 12 - TOP, self.title, "start", size=13)
-        self.text(self.width / 2, self.height + self.bottom - 10, self.x_label)
-        self.text(10 - self.left, self.height / 2, self.y_label, turn=-90)
-        self.right = max(self.right, 7.2 * len(self.title) - self.width)
-        return self
-
     def svg(self) -> str:
-        width, height = self.left + self.width + self.right, TOP + self.height + self.bottom
+        width = self.left + max(self.width + self.right, LETTER * len(self.title))
+        height = TOP + self.height + self.bottom
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
-            f'viewBox="{-self.left:.0f} {-TOP} {width:.0f} {height:.0f}" font-family="sans-serif" role="img">'
+            f'viewBox="{-self.left:.0f} {-TOP} {width:.0f} {height:.0f}" style="font:11px sans-serif">'
             f'<rect x="{-self.left:.0f}" y="{-TOP}" width="100%" height="100%" fill="#fff"/>'
             f"{''.join(self.parts)}"
             f'<rect width="{self.width}" height="{self.height}" fill="none" stroke="#888"/></svg>'
         )
 
-    __html__ = svg  # tells the page templates that this is markup
-
-    @property
-    def address(self) -> str:
-        """The figure as a link that saves it."""
-        return "data:image/svg+xml;base64," + base64.b64encode(self.svg().encode(errors="replace")).decode()
+    __html__ = _repr_svg_ = svg  # for the page templates, and for Jupyter
 
 
 def scale(low: float, high: float, start: float, end: float) -> tuple[list[float], Callable[[float], float]]:
@@ -111,14 +97,17 @@ def scale(low: float, high: float, start: float, end: float) -> tuple[list[float
 def heat_map(
     title: str,
     values: NDArray[Any],
-    rows: Sequence[str],
-    columns: Sequence[str],
-    row_label: str,
-    column_label: str,
-    unit: str,
+    rows: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    row_label: str = "layer",
+    column_label: str = "head",
+    unit: str = "",
     top: float | None = None,
+    cuts: Sequence[int] = (),
 ) -> Figure:
-    """White is zero, and full colour is `top`, or else the largest magnitude."""
+    """White is zero, and full colour `top` or the largest magnitude. `cuts` are ruled in both directions."""
+    numbers = [str(number + 1) for number in range(max(values.shape))]
+    rows, columns = rows or numbers[: len(values)], columns or numbers[: len(values.T)]
     top = top or float(np.abs(values).max()) or 1.0
     wide, tall = (max(11, min(26, 200 // len(labels))) for labels in (columns, rows))
     figure = Figure(title, wide * len(columns), tall * len(rows), column_label, row_label)
@@ -127,6 +116,9 @@ def heat_map(
         cells[shade / 48].append(f"M{column} {row}h1v1h-1z")
     paths = "".join(f'<path fill="{colour(shade)}" d="{"".join(d)}"/>' for shade, d in cells.items())
     figure.parts.append(f'<g transform="scale({wide} {tall})" shape-rendering="crispEdges">{paths}</g>')
+    for cut in cuts:
+        figure.box(0, tall * cut - 0.6, figure.width, 1.2, PALETTE[1])
+        figure.box(wide * cut - 0.6, 0, 1.2, figure.height, PALETTE[1])
     figure.x_ticks({wide * (i + 0.5): label[:24] for i, label in enumerate(columns)}, wide)
     figure.y_ticks({tall * (i + 0.5): label[:32] for i, label in enumerate(rows)})
 
@@ -137,39 +129,60 @@ def heat_map(
         figure.text(figure.width + 21, share * height, f"{top * (1 + share * (low - 1)):.2g}", "start")
     figure.text(figure.width + 70, height / 2, unit, turn=-90)
     figure.right = 80
-    return figure.finish()
+    return figure
 
 
-def bars(
-    title: str, labels: Sequence[str], series: Mapping[str, Sequence[float]], x_label: str, y_label: str
-) -> Figure:
+def bars(title: str, labels: Sequence[Any], series: Mapping[str, Any], x_label: str, y_label: str) -> Figure:
+    """A bar is a value, or a value and the two ends of its interval."""
     step = max(18, min(48, 760 // max(1, len(labels))))
     figure = Figure(title, step * max(1, len(labels)), 180, x_label, y_label)
-    everything = [0, *(value for values in series.values() for value in values)]
-    y, width = figure.y_axis(min(everything), max(everything)), 0.8 * step / len(series)
+    everything = np.concatenate([[0], *map(np.ravel, series.values())])
+    y, width = figure.y_axis(everything.min(), everything.max()), 0.8 * step / len(series)
     for offset, values in enumerate(series.values()):
-        for index, value in enumerate(values):
+        for index, (value, *ends) in enumerate(map(np.ravel, values)):
             left = step * (index + 0.1) + offset * width
             figure.box(left, min(y(value), y(0)), width, abs(y(0) - y(value)), PALETTE[offset])
-    figure.x_ticks({step * (i + 0.5): label[:24] for i, label in enumerate(labels)}, step)
+            if ends:
+                figure.box(left + width / 2 - 0.6, y(ends[1]), 1.2, y(ends[0]) - y(ends[1]), "#000")
+    figure.x_ticks({step * (i + 0.5): str(label)[:24] for i, label in enumerate(labels)}, step)
     figure.legend(list(series))
-    return figure.finish()
+    return figure
 
 
-def points(
-    title: str, series: Mapping[str, NDArray[Any]], x_label: str, y_label: str, joined: bool = False
-) -> Figure:
-    """Each series is [N, 2]."""
-    figure, everything = Figure(title, 340, 240, x_label, y_label), np.concatenate(list(series.values()))
+def points(title: str, series: Mapping[str, Any], x_label: str, y_label: str, joined: int = 0) -> Figure:
+    """Each series is [N, 2]. The first `joined` of them are curves, which get room as they grow."""
+    everything = np.concatenate(list(series.values()))
+    figure = Figure(title, min(900, max(340, 14 * len(everything))) if joined else 340, 240, x_label, y_label)
     y = figure.y_axis(everything[:, 1].min(), everything[:, 1].max())
     ticks, x = scale(everything[:, 0].min(), everything[:, 0].max(), 0, figure.width)
     figure.x_ticks({x(tick): f"{tick:g}" for tick in ticks}, figure.width / len(ticks))
-    for rows, fill in zip(series.values(), PALETTE, strict=False):
+    for index, (rows, fill) in enumerate(zip(series.values(), PALETTE, strict=False)):
         at = [(f"{x(a):.1f}", f"{y(b):.1f}") for a, b in rows]
         figure.parts += [f'<circle cx="{a}" cy="{b}" r="3" fill="{fill}" opacity=".8"/>' for a, b in at]
-        if joined:
-            figure.parts.append(
-                f'<polyline points="{" ".join(map(",".join, at))}" fill="none" stroke="{fill}"/>'
-            )
+        if index < joined:
+            path = " ".join(map(",".join, at))
+            figure.parts.append(f'<polyline points="{path}" fill="none" stroke="{fill}"/>')
     figure.legend(list(series))
-    return figure.finish()
+    return figure
+
+
+def tsne(vectors: NDArray[Any], perplexity: float = 15, steps: int = 400) -> NDArray[np.float64]:
+    """Exact t-SNE (van der Maaten and Hinton, 2008): [N, D] -> [N, 2], with near points kept near."""
+    n, x = len(vectors), vectors.astype(np.float64)
+    distance = (x * x).sum(1) + (x * x).sum(1)[:, None] - 2 * x @ x.T + np.diag(np.full(n, np.inf))
+    distance = np.minimum(distance - distance.min(1, keepdims=True), 1e30)
+    low, high = np.full((n, 1), -30.0), np.full((n, 1), 30.0)
+    for _ in range(40):  # bisect each point's precision until it has `perplexity` neighbours
+        p = np.exp(-distance * np.exp((low + high) / 2))
+        p /= p.sum(1, keepdims=True)
+        wide = -(p * np.log(p + 1e-300)).sum(1, keepdims=True) > np.log(max(1, min(perplexity, (n - 1) / 3)))
+        low, high = np.where(wide, (low + high) / 2, low), np.where(wide, high, (low + high) / 2)
+    p = (p + p.T) / (2 * n)
+    y, velocity = np.random.default_rng(0).normal(0, 1e-2, (n, 2)), np.zeros((n, 2))
+    for step in range(steps):
+        apart = y[:, None] - y
+        near = (1 - np.eye(n)) / (1 + (apart**2).sum(-1))  # Student's t with one degree of freedom
+        pull = (4 if step < steps // 4 else 1) * p - near / near.sum()
+        velocity = 0.8 * velocity - n / 2 * ((pull * near)[..., None] * apart).sum(1)
+        y += velocity
+    return y

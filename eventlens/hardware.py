@@ -3,45 +3,57 @@
 import ctypes
 import os
 import platform
+from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
+
+from eventlens import InputError, console
+
+Hardware = tuple[torch.device, torch.dtype]
+BFLOAT16 = ["avx512_bf16", "amx_bf16", "bf16", "sve_bf16"]  # on x86, and on ARM
 
 
-def choose(device: str | None = None, dtype: str | None = None) -> tuple[torch.device, torch.dtype]:
-    """What was asked for, or else a CUDA GPU if there is one, and bfloat16 where the hardware has it."""
-    keep_freed_memory()
+def choose(device: str | None = None, dtype: str | None = None) -> Hardware:
+    """What was asked for, or else a CUDA GPU that works, and bfloat16 where the hardware has it."""
+    wanted = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=chosen).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(
-            f"There is no device {device} here. Leave --device out, or say --device cpu."
-        ) from None
-    if dtype:
-        return chosen, getattr(torch, dtype)
-    return chosen, torch.bfloat16 if has_bfloat16(chosen) else torch.float32
+        torch.ones(1, device=wanted).add(1).item()  # an old or a full GPU is "available", and fails here
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = f"The device {wanted} cannot be used ({str(error).strip().splitlines()[0][:160]})."
+        if device:
+            raise InputError(f"{cause} Leave --device out, or say --device cpu.") from None
+        console.note(f"{cause} Using the CPU.")
+        wanted = "cpu"
+    chosen = torch.device(wanted)
+    # With instructions for it, bfloat16 is several times as fast as float32. Emulated, it is slower.
+    fast = chosen.type == "cpu" and any(map(torch.cpu.get_capabilities().get, BFLOAT16))
+    fast |= chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return chosen, getattr(torch, dtype or ("bfloat16" if fast else "float32"))
 
 
-def keep_freed_memory() -> None:
-    """glibc gives freed tensors back to the system, and faulting them in again costs a fifth of a step."""
-    if platform.libc_ver()[0] == "glibc":
+def for_command(device: str | None, dtype: str | None, few_kernels: bool = False) -> Hardware:
+    """`choose`, after changing settings of the whole process, which only a command may do."""
+    if platform.libc_ver()[0] == "glibc":  # it gives freed tensors back, which costs a fifth of a step
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD: reuse blocks of up to 32 MB
         ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+    if few_kernels:  # torch keeps one for each of 1,024 shapes, and memory would grow with every batch
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    return choose(device, dtype)
 
 
-def keep_few_kernels() -> None:
-    """torch keeps a CPU kernel for each of the last 1,024 shapes, and memory would grow with every batch."""
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")  # both are read at the first product
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+class Widen(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    """With instructions for it, bfloat16 is several times as fast as float32. Emulated, it is slower."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    features = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+def compute_in_float32(model: torch.nn.Module) -> Any:
+    """The weights stay as small as they are, and each is widened while it is used."""
+    for module in [module for module in model.modules() if hasattr(module, "weight")]:
+        parametrize.register_parametrization(module, "weight", Widen(), unsafe=True)
+    return model
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> str:
-    return f"{device}, {str(dtype).removeprefix('torch.')}"
+def name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,14 +1,19 @@
+import importlib.util
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
 import transformers
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import bert
+from eventlens import viewer
 from eventlens.extract import cli as extract_cli
 from eventlens.probe import cli as probe_cli
 
@@ -88,9 +93,15 @@ def rams_record(key="a", filler=0):
 
 
 def rams_folder(folder):
-    for split in ("train", "dev", "test"):
-        write_lines(folder / f"{split}.jsonlines", [rams_record(f"{split}{i}", i) for i in range(4)])
+    for first, split in [(0, "dev"), (4, "train"), (8, "test")]:
+        write_lines(folder / f"{split}.jsonlines", [rams_record(f"{split}{i}", first + i) for i in range(4)])
     return folder
+
+
+def python(*args, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, env=os.environ | environment
+    )
 
 
 def assert_close(ours, theirs):
@@ -102,14 +113,19 @@ def assert_close(ours, theirs):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("data.cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr("eventlens.extract.corpus.cache", lambda: tmp_path / "cache")
 
 
 @pytest.fixture(scope="session")
 def real_data():
-    if not os.environ.get("EVENTLENS_DATA"):
-        pytest.skip("EVENTLENS_DATA does not name the folder of real data")
-    return Path(os.environ["EVENTLENS_DATA"])
+    """real_data("rams") is that folder under $EVENTLENS_DATA. Without it the test is skipped."""
+
+    def find(name):
+        if not os.environ.get("EVENTLENS_DATA") or not Path(os.environ["EVENTLENS_DATA"], name).exists():
+            pytest.skip(f"EVENTLENS_DATA does not name a folder with {name} in it")
+        return Path(os.environ["EVENTLENS_DATA"], name)
+
+    return find
 
 
 @pytest.fixture(scope="session")
@@ -128,6 +144,18 @@ def chat_model(tmp_path_factory):
     tiny_llama(folder, vocab_size=49152, max_position_embeddings=4096)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(bert.fetch(SMOL, file), folder / file)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_3(tmp_path_factory):
+    """Random weights under Llama 3's real tokenizer, from Meta's own package."""
+    folder = tmp_path_factory.mktemp("llama3")
+    tiny_llama(folder, vocab_size=128256)
+    vocabulary = Path(importlib.util.find_spec("llama_models").origin).parent / "llama3/tokenizer.model"
+    TikTokenConverter(str(vocabulary)).converted().save(str(folder / "tokenizer.json"))
+    template = "{% for message in messages %}{{ message.role }}\n\n{{ message.content }}\n\n{% endfor %}"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 
@@ -177,6 +205,11 @@ def scprg_py(capsys):
 @pytest.fixture
 def llama_py(capsys):
     return Command(probe_cli.main, capsys)
+
+
+@pytest.fixture
+def bert_py(capsys):
+    return Command(viewer.main, capsys)
 
 
 @pytest.fixture

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import safetensors.torch
 import torch
@@ -63,18 +66,11 @@ def test_words_get_the_ids_of_running_text(name):
 
 def test_attention_is_before_dropout_and_has_gradients(tmp_path):
     tiny_encoder(tmp_path, attention_probs_dropout_prob=0.5)
-    model = bert.Bert.from_pretrained(tmp_path).train()
+    model = bert.Bert.from_pretrained(tmp_path).train().requires_grad_()
     weights = model(torch.randint(99, (2, 9)), attention_layers=[1]).attention[0]
     assert torch.allclose(weights.sum(-1), torch.ones(2, 4, 9)) and weights.min() > 0
     weights.square().sum().backward()
     assert model.layers[0].qkv.weight.grad.abs().sum() > 0
-
-
-def test_dropout_drops_its_rate_and_keeps_the_mean():
-    torch.manual_seed(0)
-    dropped = bert.dropout(torch.ones(999, 1001), 0.1)
-    assert (dropped == 0).float().mean() == pytest.approx(0.1, abs=0.002)
-    assert dropped.mean() == pytest.approx(1, abs=0.002)
 
 
 @pytest.mark.parametrize("replacement", [None, torch.zeros(3)])
@@ -99,3 +95,26 @@ def test_what_would_be_computed_wrongly_is_refused(tmp_path, change):
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(ValueError, match=next(iter(change))):
         bert.Bert.from_pretrained(tmp_path)
+
+
+def test_attention_in_bfloat16_and_as_numpy():
+    text, tokenizer = "Police arrested two smugglers.", bert.Tokenizer.from_pretrained(MINILM)
+    theirs = transformers.AutoModel.from_pretrained(MINILM, attn_implementation="eager")
+    ids = transformers.AutoTokenizer.from_pretrained(MINILM)(text, return_tensors="pt").input_ids
+    expected = torch.cat(theirs(ids, output_attentions=True).attentions).detach().numpy()
+    model = bert.Bert.from_pretrained(MINILM)
+    assert model(ids).hidden.numpy().shape == (1, ids.size(1), 384)
+    for dtype, tolerance in [(torch.float32, 1e-4), (torch.bfloat16, 0.06)]:
+        tokens, weights = model.to(dtype).attention(tokenizer, text)
+        assert tokens == ["[CLS]", "Police", "arrested", "two", "smug", "glers", ".", "[SEP]"]
+        assert abs(weights - expected).max() < tolerance
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_do_lower_case_wins_over_the_normaliser(encoder, tmp_path, lower):
+    folder = shutil.copytree(encoder, tmp_path / "model")
+    normalizer = json.loads((folder / "tokenizer.json").read_bytes())["normalizer"]
+    edit_json(folder / "tokenizer.json", normalizer=normalizer | {"lowercase": not lower})
+    (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": lower}))
+    expected = transformers.AutoTokenizer.from_pretrained(folder)("Dover").input_ids[1:-1]
+    assert bert.Tokenizer.from_pretrained(folder).pieces("Dover") == expected

@@ -2,67 +2,118 @@
 
 import ast
 import http.server
+import json
 import os
 import shutil
-import subprocess
-import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SMOL, edit_json, write_lines
+from conftest import ROOT, SMOL, edit_json, python, tiny_encoder, tiny_llama, write_lines
 
+import bert
 import llama
 from eventlens import files, hardware
+from eventlens.extract.text import Extractor
 
 OURS = {"bert", "llama", "scprg", "data", "stats", "pos_tags", "eventlens"}
-MAY_IMPORT = {"scprg": {"bert"}, "pos_tags": {"pos_tags"}, "eventlens": OURS}
+LESSON = {f"eventlens/probe/{name}.py" for name in ("settings", "experiment", "segment")}
+UNDER_BOTH = {"pos_tags", "eventlens.InputError", "eventlens.sentences"}
+SOURCE = [path for name in OURS for path in [*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py")]]
 
 
-def python(*args, **environment):
-    return subprocess.run(
-        [sys.executable, *map(str, args)], capture_output=True, env=os.environ | environment
-    )
+def may_import(path):
+    if path in LESSON:
+        return UNDER_BOTH | {"llama", "stats", *(name[:-3].replace("/", ".") for name in LESSON)}
+    if path.startswith("pos_tags") or path == "eventlens/sentences.py":
+        return UNDER_BOTH
+    return OURS if path.startswith("eventlens") else {"bert", "data"} if path == "scprg.py" else set()
 
 
-@pytest.mark.parametrize("name", sorted(OURS))
-def test_imports_point_one_way(name):
-    for path in [*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py")]:
-        body = [
-            n
-            for n in ast.parse(path.read_bytes()).body
-            if "__main__" not in ast.unparse(getattr(n, "test", []))
-        ]
+def test_imports_point_one_way_and_the_lesson_keeps_to_itself():
+    for path in SOURCE:
+        name, tree = path.relative_to(ROOT).as_posix(), ast.parse(path.read_bytes())
+        body = [n for n in tree.body if "__main__" not in ast.unparse(getattr(n, "test", []))]
         nodes = [node for top in body for node in ast.walk(top)]
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [
-            node.module or name for node in nodes if isinstance(node, ast.ImportFrom) and not node.level
-        ]
-        imported = {each.split(".")[0] for each in names}
-        assert imported & OURS <= MAY_IMPORT.get(name, set()), path
-        assert not imported & {"transformers", "scipy", "pandas", "matplotlib", "pickle"}, path
+        froms = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+        names += [f"{node.module}.{alias.name}" for node in froms for alias in node.names]
+        packages = {each.split(".")[0] for each in names}
+        for each in (each for each in names if each.split(".")[0] in OURS):
+            assert any(f"{each}.".startswith(f"{allowed}.") for allowed in may_import(name)), (name, each)
+        assert not packages & {"transformers", "scipy", "pandas", "matplotlib", "pickle"}, name
+        if name in LESSON or "/" not in name:
+            assert not packages & {"argparse", "tqdm", "os", "sys"}, name
+            assert not any(isinstance(node, ast.Name) and node.id in ("print", "open") for node in nodes), (
+                name
+            )
 
 
-def test_three_files_work_alone(tmp_path, encoder, chat_model):
-    for name in ("bert.py", "llama.py", "stats.py"):
+def test_the_root_files_work_alone(tmp_path, encoder, chat_model):
+    for name in ("bert.py", "data.py", "scprg.py", "llama.py", "stats.py"):
         shutil.copy(ROOT / name, tmp_path)
-    code = f"""import bert, llama, stats, torch
-ids = torch.tensor([[5, 6]])
-print(*bert.Bert.from_pretrained({str(encoder)!r})(ids).hidden.shape)
-print(*llama.Llama.from_pretrained({str(chat_model)!r})(ids).logits.shape)
+    code = f"""import sys; sys.modules["eventlens"] = sys.modules["pos_tags"] = None
+import data, scprg, llama, stats, torch
+train, dev = (data.read({str(files.SAMPLES / "news")!r} + f"/{{name}}.jsonl") for name in ("train", "dev"))
+found = list(scprg.train(train, epochs=2, model={str(encoder)!r}).predict(dev))
+print([e.key for e in found] == [e.key for d in dev for e in d.events])
+print(*llama.Llama.from_pretrained({str(chat_model)!r})(torch.tensor([[5, 6]])).logits.shape)
 print(stats.wilcoxon([1, 2], [0, 0]).pvalue)
-print(bert.__file__)"""
+print(scprg.__file__)"""
     printed = python("-c", code, PYTHONPATH="").stdout.decode().splitlines()
-    assert printed == ["1 2 32", "1 2 49152", "0.5", str(tmp_path / "bert.py")]
+    assert printed == ["True", "1 2 49152", "0.5", str(tmp_path / "scprg.py")]
 
 
-def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story, sample_run):
+@pytest.mark.parametrize("script", ["scprg.py", "llama.py"])
+def test_an_edit_is_run_beside_the_earlier_results_and_its_bug_shows(
+    script, tmp_path, encoder, chat_model, story
+):
+    for path in [*ROOT.glob("*.py"), ROOT / "eventlens", ROOT / "pos_tags"]:
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, tmp_path / path.name)
+    args, line, edit = {
+        "scprg.py": (
+            ["--dataset", "sample", "--limit", 16, "--epochs", 1, "--model", encoder],
+            "F.softplus(too_low) + ",
+            "",
+        ),
+        "llama.py": (
+            ["--probe", story, "--model", chat_model],
+            "mixed.transpose(1, 2)",
+            "0 * mixed.transpose(1, 2)",
+        ),
+    }[script]
+    source = Path(script).read_text("utf-8")
+
+    def run_with(text):
+        Path(script).write_text(source.replace(line, text), encoding="utf-8")
+        return python("-B", script, *args, "--out", "out", "--json")
+
+    first = json.loads(run_with(line).stdout)
+    kept = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+    edited = run_with(edit)
+    second, key = json.loads(edited.stdout), "history" if script == "scprg.py" else "tests"
+    assert second["folder"] == "out-2" and second[key] != first[key] and b"other code" in edited.stderr
+    assert kept == {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+    broken = run_with('int("oops") + ' + line)
+    assert broken.returncode == 1 and b"Traceback" in broken.stderr and b"oops" in broken.stderr
+
+
+def test_the_python_api_changes_no_setting(monkeypatch):
+    monkeypatch.delattr("ctypes.CDLL")
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    before = dict(os.environ)
+    assert Extractor(ROOT / "tests/stored/run")("Police arrested a man.") and dict(os.environ) == before
+
+
+def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story):
     llama_py("--probe", story, "--model", chat_model, "--out", "out")
     for script, *args in [
         ("scprg.py", "--help"),
         ("llama.py", "--help"),
+        ("bert.py", "--help"),
         ("llama.py", "--analyse", "out"),
-        ("scprg.py", "--dataset", "sample", "--score", sample_run / "dev.predictions.jsonl"),
+        ("scprg.py", "--dataset", "sample", "--score", ROOT / "tests/stored/run/dev.predictions.jsonl"),
     ]:
         done = python("-X", "importtime", ROOT / script, *args)
         assert done.returncode == 0 and b" eventlens" in done.stderr and b" torch" not in done.stderr
@@ -70,8 +121,9 @@ def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story, sample_run
 
 def test_a_cached_model_works_offline_on_an_ascii_console(story):
     story.write_text("Zoë saw 雨.", encoding="utf-8")
-    assert python(ROOT / "llama.py", "--segment", story).returncode == 0  # fills the cache
-    done = python(ROOT / "llama.py", "--segment", story, HF_HUB_OFFLINE="1", PYTHONIOENCODING="ascii")
+    llama.weight_files(SMOL), llama.Tokenizer(SMOL)  # fills the cache
+    args = "--segment", story, "--model", SMOL
+    done = python(ROOT / "llama.py", *args, HF_HUB_OFFLINE="1", PYTHONIOENCODING="ascii")
     assert b"Zo\\xeb saw \\u96e8." in done.stdout
 
 
@@ -81,6 +133,7 @@ def test_a_cached_model_works_offline_on_an_ascii_console(story):
         (lambda m: edit_json(m / "config.json", model_type="gpt2"), "gpt2"),
         (lambda m: edit_json(m / "config.json", quantization_config={"bits": 4}), "quantised"),
         (lambda m: edit_json(m / "config.json", hidden_size=None), "hidden_size"),
+        (lambda m: edit_json(m / "config.json", model_type=None), "model_type"),
         (lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"), "no model.safetensors"),
         (lambda m: os.truncate(m / "model.safetensors", 20000), "cut short"),
         (lambda m: os.truncate(m / "config.json", 20), "cut short"),
@@ -99,18 +152,55 @@ def test_a_model_with_no_chat_template(llama_py, chat_model, story, tmp_path):
     assert "no chat template" in llama_py.refuses("--probe", story, "--model", "base")
 
 
-@pytest.mark.parametrize("cached", [["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]])
-def test_a_template_that_did_not_download_is_not_called_missing(chat_model, tmp_path, monkeypatch, cached):
-    def unreachable(*_):
+@pytest.mark.parametrize("turn", ["{{ raise_exception('System role not supported') }}", ""])
+def test_a_template_with_no_system_turn(llama_py, chat_model, story, tmp_path, turn):
+    template = "{% for m in messages %}{% if m.role == 'system' %}TURN{% else %}{{ m.content }}{% endif %}"
+    template += "{% endfor %}"
+    (shutil.copytree(chat_model, tmp_path / "model") / "chat_template.jinja").write_text(
+        template.replace("TURN", turn)
+    )
+    assert "prompts without one" in llama_py.refuses("--probe", story, "--model", "model")
+
+
+def test_a_tokenizer_larger_than_the_word_table(scprg_py, llama_py, bert_py, encoder, chat_model, tmp_path):
+    for make, whole, name in [(tiny_encoder, encoder, "a"), (tiny_llama, chat_model, "b")]:
+        make(shutil.copytree(whole, tmp_path / name))
+    assert "word table" in scprg_py.refuses("--dataset", "sample", "--model", "a")
+    assert "word table" in bert_py.refuses("--attention", "Hello", "--model", "a")
+    assert "word table" in llama_py.refuses("--prompt", "Hello", "--model", "b")
+
+
+@pytest.fixture
+def hub_is_down(monkeypatch):
+    """Gives the cache, file name -> path, and the files that the hub was asked for."""
+    cached, asked = {}, []
+
+    def unreachable(_, file):
+        asked.append(file)
         raise TimeoutError
 
-    folder = shutil.copytree(chat_model, tmp_path / "cached")
-    edit_json(folder / "tokenizer_config.json", chat_template=None)
-    paths = {file: str(folder / file) for file in cached}
-    monkeypatch.setattr(llama.hub, "try_to_load_from_cache", lambda _, file: paths.get(file))
+    monkeypatch.setattr(llama.hub, "try_to_load_from_cache", lambda _, file: cached.get(file))
     monkeypatch.setattr(llama.hub, "hf_hub_download", unreachable)
-    with pytest.raises(ConnectionError, match="Check the network"):
-        llama.Tokenizer("some/model").chat([{"role": "user", "content": "Hi"}])
+    return cached, asked
+
+
+def test_a_cache_filled_by_another_tool_needs_no_request(llama_py, bert_py, encoder, chat_model, hub_is_down):
+    cached, asked = hub_is_down
+    for command, folder, *args in [
+        (bert_py, encoder, "--attention"),
+        (llama_py, chat_model, "--max-tokens", 1, "--prompt"),
+    ]:
+        cached.update({path.name: str(path) for path in folder.iterdir()})
+        assert command(*args, "Hi", "--model", "some/model") and not asked
+
+
+def test_what_did_not_download_is_not_called_missing(chat_model, tmp_path, hub_is_down):
+    edit_json(shutil.copytree(chat_model, tmp_path / "a") / "tokenizer_config.json", chat_template=None)
+    hub_is_down[0].update({path.name: str(path) for path in (tmp_path / "a").glob("*.json")})
+    tokenizer = llama.Tokenizer("some/model")
+    for load in (llama.weight_files, bert.weight_files, lambda _: tokenizer.template):
+        with pytest.raises(ConnectionError, match="Check the network"):
+            load("some/model")
 
 
 def test_gated_misspelt_and_unreachable_models(tmp_path):
@@ -135,11 +225,34 @@ def test_gated_misspelt_and_unreachable_models(tmp_path):
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
 def test_a_missing_device(llama_py, device):
-    assert f"no device {device}" in llama_py.refuses("--prompt", "Hi", "--device", device)
+    assert f"device {device} cannot be used" in llama_py.refuses("--prompt", "Hi", "--device", device)
+
+
+@pytest.mark.parametrize("cause", ["no kernel image is available", "CUDA out of memory"])
+def test_an_unusable_gpu_gives_its_cause(monkeypatch, capsys, cause):
+    def ones(size, device):
+        raise RuntimeError(f"{cause}\nand much more")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert hardware.choose()[0].type == "cpu" and f"({cause}). Using the CPU" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=cause):
+        hardware.choose("cuda")
+
+
+def test_a_gpu_that_fills_up_is_not_blamed_on_the_run(scprg_py, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(torch.Tensor, "to", full)
+    assert "out of memory" in scprg_py.refuses("--checkpoint", ROOT / "tests/stored/run", "--text", "Hi")
 
 
 def test_bfloat16_only_where_the_processor_has_it(monkeypatch):
-    for features, dtype in [({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)]:
+    for features, dtype in [
+        ({"avx2": True}, torch.float32),
+        *(({key: True}, torch.bfloat16) for key in ("avx512_bf16", "bf16", "sve_bf16")),
+    ]:
         monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
         assert hardware.choose("cpu")[1] == dtype
 
@@ -151,7 +264,8 @@ def test_options_that_would_be_ignored_or_make_no_sense(scprg_py, llama_py, stor
     assert "between 1 and" in scprg_py.refuses("--dataset", "sample", "--epochs", 0)
     assert "not a run folder" in scprg_py.refuses("--checkpoint", tmp_path, "--text", "Hi")
     write_lines(tmp_path / "own/train.jsonl", [{}])
-    assert "no dev.jsonl" in scprg_py.refuses("--dataset", "own")
+    assert "'doc_key' is missing" in scprg_py.refuses("--dataset", "own")
+    assert "no preset fast" in scprg_py.refuses("--dataset", "sample", "--preset", "fast")
 
 
 def test_the_readmes_story_is_a_bundled_one():

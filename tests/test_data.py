@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import data
 from eventlens import files
-from eventlens.extract.corpus import Corpus, read_documents
+from eventlens.extract import corpus
+from eventlens.extract.corpus import Corpus
+from eventlens.extract.labels import read_documents
 
 NEWS = files.SAMPLES / "news"
 RECORDS = [rams_record(), read_lines(NEWS / "dev.jsonl")[0]]
@@ -22,7 +24,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 
 def test_both_formats():
-    rams, wiki = data.documents(LINES.splitlines(), "f")
+    rams, wiki = data.documents(LINES, "f")
     assert rams.events[0].trigger == (1, 2) and rams.sentence == [0] * 5 + [1] * 7 and not rams.complete
     assert rams.events[0].arguments[1] == data.Argument((2, 4), "guest")
     given = RECORDS[1]["event_mentions"][0]
@@ -37,7 +39,7 @@ def test_both_formats():
     [("rams", [(924, 2188), (871, 2023)]), ("wikievents", [(345, 428), (365, 566)])],
 )
 def test_the_papers_table_1(real_data, dataset, counts):
-    splits = Corpus(dataset).held_out.values()
+    splits = Corpus(dataset, real_data(dataset)).held_out.values()
     assert [(len(s.events), sum(len(e.arguments) for _, e in s.events)) for s in splits] == counts
     assert all(split.parents for split in splits)
 
@@ -58,9 +60,7 @@ def test_the_papers_table_1(real_data, dataset, counts):
 )
 def test_data_files_as_people_save_them(tmp_path, raw):
     (tmp_path / "mes données.json").write_bytes(raw)
-    assert list(read_documents(tmp_path / "mes données.json")) == list(
-        data.documents(LINES.splitlines(), "f")
-    )
+    assert list(read_documents(tmp_path / "mes données.json")) == list(data.documents(LINES, "f"))
 
 
 def test_errors_name_the_file_and_line():
@@ -69,14 +69,14 @@ def test_errors_name_the_file_and_line():
         (json.dumps(rams_record()), "f, line 3: the document a is there twice"),
         (
             json.dumps(rams_record("b") | {"sentences": [["Hi", "you"]]}),
-            "f, line 3: the span .* outside its 2-word",
+            "f, line 3: the span .* outside the 2 words",
         ),
         ('{"doc_key": "b"}', "f, line 3: the field 'sentences' is missing"),
         ('{"doc_id": "b", "tokens": ["A", "b"], "sentences": [["A", "b"]]}', "each sentence is written"),
         (json.dumps(rams_record("b") | {"evt_triggers": [["1", "1", [["x"]]]]}), "a number is in quotes"),
     ]:
         with pytest.raises(ValueError, match=message):
-            list(data.documents([*LINES.splitlines(), line], "f"))
+            list(data.documents(LINES + line, "f"))
 
 
 JSON = st.recursive(
@@ -97,8 +97,8 @@ def test_a_damaged_record_gives_a_sound_document_or_a_clear_error(draw):
         node = node[key]
     node[key] = draw.draw(JSON)
     try:
-        (document,) = data.documents([json.dumps(record)], "f")
-    except ValueError as error:
+        (document,) = data.documents(json.dumps(record), "f")
+    except data.InputError as error:
         assert str(error).startswith("f, line 1: ")
     else:
         spans = [span for e in document.events for span in [e.trigger, *(a.span for a in e.arguments)]]
@@ -110,7 +110,7 @@ def test_the_ontology_ignores_letter_case():
     shouted = (
         LINES.splitlines()[0].replace('"a"', '"b"').replace("contact", "CONTACT").replace("guest", "HOST")
     )
-    ontology = data.infer_ontology(data.documents([LINES.splitlines()[0], shouted], "f"))
+    ontology = data.infer_ontology(data.documents(LINES.splitlines()[0] + shouted, "f"))
     assert ontology == {"contact.meet.n/a": {"host": 2, "guest": 1, "place": 1}}
 
 
@@ -122,8 +122,8 @@ def test_limit_counts_events():
 
 
 def archive(**extra):
-    members = {f"RAMS_1.0c/data/{split}.jsonlines": json.dumps(rams_record(split)) for split in data.SPLITS}
-    members[f"RAMS_1.0c/scorer/{data.ONTOLOGY}"] = "contact.meet.n/a host 1 guest 2 topic 1\n"
+    members = {f"RAMS_1.0c/data/{split}.jsonlines": json.dumps(rams_record(split)) for split in corpus.SPLITS}
+    members[f"RAMS_1.0c/scorer/{corpus.ONTOLOGY}"] = "contact.meet.n/a host 1 guest 2 topic 1\n"
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
         for name, text in (members | extra).items():
             member = tarfile.TarInfo(name)
@@ -159,7 +159,7 @@ def served(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(
-            data, "ADDRESS", dict.fromkeys(data.ADDRESS, f"http://127.0.0.1:{server.server_port}/")
+            corpus, "ADDRESS", dict.fromkeys(corpus.ADDRESS, f"http://127.0.0.1:{server.server_port}/")
         )
         monkeypatch.delenv("EVENTLENS_DATA", raising=False)
         yield pages
@@ -181,9 +181,10 @@ def test_a_bad_download_leaves_nothing_and_a_good_one_is_kept(served, scprg_py, 
         served["RAMS_1.0c.tar.gz"] = page
         message = scprg_py.refuses("--dataset", "rams")
         assert all(
-            part in message for part in [data.ADDRESS["rams"], str(data.cache() / "rams"), "--dataset sample"]
+            part in message
+            for part in [corpus.ADDRESS["rams"], str(corpus.cache() / "rams"), "--dataset sample"]
         )
-        assert not any(data.cache().iterdir())
+        assert not any(corpus.cache().iterdir())
     served["RAMS_1.0c.tar.gz"] = good, len(good)
     assert Corpus("rams").train[0].key == "train"
     served.clear()
@@ -193,12 +194,28 @@ def test_a_bad_download_leaves_nothing_and_a_good_one_is_kept(served, scprg_py, 
 
 
 def test_wikievents_downloads_only_with_the_right_checksums(served, monkeypatch):
-    for split in data.SPLITS:
+    for split in corpus.SPLITS:
         served[f"{split}.jsonl"] = (NEWS / f"{split}.jsonl").read_bytes(), 0
         served[f"coref/{split}.jsonlines"] = b'{"doc_key": "a", "clusters": []}', 0
     with pytest.raises(OSError, match="dev.jsonl .* not the published file"):
         Corpus("wikievents")
     monkeypatch.setattr(
-        data, "SHA256", {name: hashlib.sha256(served[name][0]).hexdigest() for name in data.SHA256}
+        corpus, "SHA256", {name: hashlib.sha256(served[name][0]).hexdigest() for name in corpus.SHA256}
     )
     assert Corpus("wikievents").held_out["dev"].clusters == {"a": {}}
+
+
+def test_an_archive_cannot_write_outside_its_folder(tmp_path):
+    (tmp_path / "RAMS.tar.gz").write_bytes(archive(**{"../../outside.json": "x"}))
+    with pytest.raises(ValueError, match="not a sound tar archive"):
+        Corpus("rams", tmp_path / "RAMS.tar.gz")
+    assert not list(tmp_path.rglob("outside.json"))
+
+
+def test_wikievents_six_files_saved_by_hand_into_one_folder(tmp_path):
+    for split in corpus.SPLITS:
+        (tmp_path / f"{split}.jsonl").write_bytes((NEWS / f"{split}.jsonl").read_bytes())
+        (tmp_path / f"{split}.jsonlines").write_text('{"doc_key": "a", "clusters": []}')
+    found = Corpus("wikievents", tmp_path)
+    assert found.held_out["dev"].clusters == {"a": {}} and len(found.held_out["test"].documents) == 20
+    assert all(d.events for d in found.train) and not all(d.events for d in Corpus(str(tmp_path)).train)

@@ -3,14 +3,16 @@
 import re
 import shutil
 
+import jupytext
+import nbclient
 import pytest
 from conftest import ROOT
 
 import data
-from eventlens.extract import cli as extract_cli
-from eventlens.probe import cli as probe_cli
+from eventlens.extract import labels
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALKS = sorted(ROOT.glob("docs/*-walkthrough.md"))
 
 
 def blocks(page, kind):
@@ -19,7 +21,9 @@ def blocks(page, kind):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page not in WALKS],
+    ids=lambda page: page.name,
 )
 def test_the_code_runs(page, sample_run, capsys):
     shutil.copytree(sample_run, "runs/sample-quick")
@@ -30,18 +34,32 @@ def test_the_code_runs(page, sample_run, capsys):
         assert not output or capsys.readouterr().out == output
 
 
-def test_the_examples_of_both_formats_say_the_same():
-    lines = [code for code, _ in blocks(ROOT / "docs/data.md", "json")]
-    rams, wiki = (next(data.documents([line], "docs")).events[0] for line in lines[:2])
-    assert rams.arguments == wiki.arguments == (data.Argument((0, 2), "Traveller"),)
+@pytest.mark.parametrize("page", WALKS, ids=lambda page: page.name)
+def test_a_walk_through_runs_as_a_notebook(page, sample_run):
+    shutil.copytree(sample_run, "runs/sample-quick")
+    notebook = nbclient.execute(jupytext.read(page), cwd=".", kernel_name="python3")
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for cell, (_, output) in zip(cells, blocks(page, "python"), strict=True):
+        assert not output or "".join(o.text for o in cell.outputs if o.get("name") == "stdout") == output
+    assert any("image/svg+xml" in o.get("data", {}) for cell in cells for o in cell.outputs)
+
+
+def test_the_examples_of_each_format_say_the_same():
+    for line, _ in blocks(ROOT / "docs/data.md", "json")[:3]:
+        [document] = labels.parse(line, "docs")
+        assert document.events[0].arguments == (data.Argument((0, 2), "Traveller"),)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_options_exist(page):
+def test_links_and_options_exist(page, scprg_py, llama_py, bert_py):
     text = page.read_text("utf-8")
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
-    helps = {"scprg": extract_cli.make_parser().format_help(), "llama": probe_cli.make_parser().format_help()}
-    for command, rest in re.findall(r"(scprg|llama)\.py (--[^`\n]*)", text):
+    helps = {
+        "scprg": scprg_py.text("--help"),
+        "llama": llama_py.text("--help"),
+        "bert": bert_py.text("--help"),
+    }
+    for command, rest in re.findall(r"(scprg|llama|bert)\.py (--[^`\n]*)", text):
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", helps[command]))
 
 

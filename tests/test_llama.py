@@ -86,7 +86,7 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
     with pytest.raises(ValueError, match="lm_head.weight"):
         llama.Llama.from_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", intermediate_size=50)
-    with pytest.raises(ValueError, match="model.layers.0.mlp.gate_proj.weight"):
+    with pytest.raises(ValueError, match="layers.0.gate_proj.weight"):
         llama.Llama.from_pretrained(tmp_path)
 
 
@@ -105,10 +105,10 @@ def test_smollm2_equals_transformers_in_ids_values_and_greedy_tokens():
         0, len(ids) :
     ].tolist()
     assert list(ours.generate(ids, 48, tokenizer.stop)) == [t for t in expected if t not in tokenizer.stop]
-    # The path that bfloat16 takes on a CPU gives the same attention, to its precision.
-    halved = llama.Llama.from_pretrained(SMOL, torch.bfloat16)
-    exact, rough = (model(torch.tensor([ids])).logits.float().softmax(-1) for model in (ours, halved))
-    assert (exact - rough).abs().sum(-1).mean() < 0.1
+    tokens, exact = ours.attention(tokenizer, "Ann woke at 7. She left.")
+    assert tokens == ["Ann", " woke", " at", " ", "7", ".", " She", " left", "."]
+    rough = llama.Llama.from_pretrained(SMOL, torch.bfloat16).attention(tokenizer, "".join(tokens))[1]
+    assert abs(exact - rough).sum(-1).mean() < 0.02 and abs(rough.sum(-1) - 1).max() < 0.01
 
 
 @pytest.fixture(scope="module")
@@ -126,9 +126,7 @@ def repetitive(tmp_path_factory):
     temperature=st.sampled_from([0, 0.7]),
 )
 @torch.no_grad()
-def test_drafting_changes_nothing_and_each_token_is_watched_once(
-    repetitive, prompt, limit, stop, temperature
-):
+def test_the_plain_loop_and_drafting_give_the_same_reply(repetitive, prompt, limit, stop, temperature):
     theirs, ours = repetitive
     tokens, random = list(prompt), torch.Generator().manual_seed(3)
     for _ in range(limit):
@@ -141,14 +139,50 @@ def test_drafting_changes_nothing_and_each_token_is_watched_once(
         if int(token) in stop:
             break
         tokens.append(int(token))
-    seen = torch.zeros(3, 4, len(tokens), len(tokens))
-
-    def watch(layer, first, weights, output):
-        seen[layer, :, first : first + weights.size(2), : weights.size(3)] += weights[0]
-
     assert prompt + list(ours.generate(prompt, limit, stop, temperature, seed=3)) == tokens
-    assert prompt + list(ours.generate(prompt, limit, stop, temperature, seed=3, watch=watch)) == tokens
-    assert_close(seen, torch.cat(theirs(torch.tensor([tokens]), output_attentions=True).attentions))
+    for held in (0, len(prompt)):
+        cache = llama.Cache(len(prompt) + limit)
+        if held:
+            ours.read(torch.tensor([prompt]), cache)
+        assert prompt + list(llama.generate_by_drafts(ours, prompt, cache, stop, temperature, 3)) == tokens
+
+
+def test_a_draft_copies_and_loops():
+    assert llama.draft([1, 2, 3, 4, 5, 6, 1, 2]) == [3, 4, 5]
+    assert llama.draft([7, 8] * 3) == [7, 8] * 3 + [7]
+    assert llama.draft([1, 2, 3]) == llama.draft([1]) == []
+
+
+@torch.no_grad()
+def test_watch_can_knock_a_head_out(tmp_path):
+    theirs, ids = tiny_llama(tmp_path), torch.randint(99, (1, 200))
+    theirs.model.layers[1].self_attn.o_proj.weight[:, 16:24] = 0
+
+    def knock(layer, first, weights, output):
+        if layer == 1:
+            output[:, 2] = 0
+
+    ours = llama.Llama.from_pretrained(tmp_path)
+    assert_close(ours.logits(ours.read(ids, watch=knock)), theirs(ids).logits)
+
+
+@pytest.mark.parametrize("kind", ["another head", "only a head", "no prefix", "leftover index"])
+@torch.no_grad()
+def test_rarer_checkpoints_equal_transformers(tmp_path, kind):
+    tiny_llama(tmp_path, tie_word_embeddings=True)
+    weights = {k: v.clone() for k, v in safetensors.torch.load_file(tmp_path / "model.safetensors").items()}
+    if kind == "another head":
+        weights["lm_head.weight"] = torch.randn(99, 32)
+    elif kind == "only a head":
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    elif kind == "no prefix":
+        weights = {key.removeprefix("model."): value for key, value in weights.items()}
+    else:
+        index = {"weight_map": dict.fromkeys(weights, "model-00001-of-00002.safetensors")}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    theirs, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.randint(99, (1, 9))
+    assert_close(llama.Llama.from_pretrained(tmp_path)(ids).logits, theirs(ids).logits)
 
 
 TEMPLATE = """{{ bos_token }}Day: {{ strftime_now('%d %b %Y') }}
@@ -198,6 +232,19 @@ def test_special_tokens_and_braces_in_a_message_stay_text(like_llama_3):
     text, tokens = tokenizer.chat([{"role": "user", "content": content}])
     assert tokens.ids.count(2) == 1 and tokens.ids.count(3) == 4 and content in tokenizer.decode(tokens.ids)
     assert "".join(text[start:end] for start, end in tokens.offsets) == text
+
+
+def test_tokens_named_only_in_their_map_and_a_generation_tag(like_llama_3):
+    edit_json(like_llama_3 / "tokenizer_config.json", bos_token=None, eos_token=None)
+    named = {"bos_token": {"content": "<|begin|>"}, "eos_token": "<|head|>"}
+    (like_llama_3 / "special_tokens_map.json").write_text(json.dumps(named))
+    template = (
+        "{{ bos_token }} {%- generation %}\n{{ messages[0].content }}{% endgeneration %}{{ eos_token }}"
+    )
+    (like_llama_3 / "chat_template.jinja").write_text(template)
+    messages, tokenizer = [{"role": "user", "content": "Ann"}], llama.Tokenizer(like_llama_3)
+    expected = transformers.AutoTokenizer.from_pretrained(like_llama_3).apply_chat_template(messages)
+    assert tokenizer.chat(messages)[1].ids == expected["input_ids"] and tokenizer.stop == {1, 2, 3}
 
 
 def test_templates_run_in_the_sandbox(like_llama_3):

@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pos_tags
+from eventlens import precompute
 from eventlens.precompute import main, words_in
-from pos_tags import perceptron, precompute, shipped
+from pos_tags import perceptron
 
 SAMPLES = ROOT / "eventlens" / "samples"
 STORIES = sorted((SAMPLES / "stories").glob("*.txt"))
@@ -108,7 +109,7 @@ def test_training_learns_a_tag_that_depends_on_the_word_before():
 
 
 def test_the_table_is_under_2_mb_even_unpacked():
-    assert len(gzip.decompress((shipped.TABLES / "tagger.json.gz").read_bytes())) < 2_000_000
+    assert len(gzip.decompress((pos_tags.TABLES / "tagger.json.gz").read_bytes())) < 2_000_000
 
 
 def test_the_lookup_needs_only_the_standard_library():
@@ -186,8 +187,8 @@ def test_the_sample_news_has_parents(split):
 
 @pytest.mark.parametrize("split", ["dev", "test"])
 def test_the_official_documents_have_parents(real_data, split):
-    assert_has_parents(real_data / "rams" / f"{split}.jsonlines")
-    assert_has_parents(real_data / "wikievents" / f"{split}.jsonl")
+    assert_has_parents(real_data("rams") / f"{split}.jsonlines")
+    assert_has_parents(real_data("wikievents") / f"{split}.jsonl")
 
 
 def test_the_parents_give_the_head_f1_of_the_scprg_authors_script(real_data):
@@ -197,9 +198,9 @@ def test_the_parents_give_the_head_f1_of_the_scprg_authors_script(real_data):
             word = parents[word]
         return word
 
-    predictions = {line["doc_key"]: line for line in read_lines(real_data / "scoring" / "rams_dev.jsonl")}
+    predictions = {line["doc_key"]: line for line in read_lines(real_data("scoring") / "rams_dev.jsonl")}
     gold, predicted = Counter(), Counter()
-    for event in read_lines(real_data / "rams" / "dev.jsonlines"):
+    for event in read_lines(real_data("rams") / "dev.jsonlines"):
         key, parents = (
             event["doc_key"],
             pos_tags.parents()[pos_tags.document_key(sum(event["sentences"], []))],
@@ -252,7 +253,7 @@ def test_a_missing_file_and_missing_spacy_are_explained(tmp_path, capsys, monkey
     assert "story.txt" in fails(capsys, "conllu", tmp_path / "story.txt")
     (tmp_path / "story.txt").write_text("We run.", encoding="utf-8")
     monkeypatch.setitem(sys.modules, "spacy", None)
-    precompute.load_spacy.cache_clear()
+    precompute.english.cache_clear()
     assert "pip install spacy" in fails(capsys, "conllu", tmp_path / "story.txt")
 
 

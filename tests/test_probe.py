@@ -12,9 +12,8 @@ from conftest import STORY, edit_json
 
 import llama
 import pos_tags
-from eventlens import sentences
-from eventlens.probe import experiment, segment
-from eventlens.probe.settings import PROMPTS
+from eventlens.probe import experiment
+from eventlens.probe.settings import CONDITIONS, NEUTRAL, PROMPTS, WORDINGS, Settings
 
 TAGS = "ADJ ADP ADV AUX DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ VERB"
 TABLE_2 = [1.99, 5.78, 6.32, 4.89, 3.23, -2.49, 1.18, -2.00, 1.54, 1.87, -2.65, 2.27, 4.98, 5.59]
@@ -27,9 +26,10 @@ def tiny(chat_model):
 
 
 def test_the_authors_arrays_give_the_papers_tables(llama_py, real_data):
-    folder = real_data / "attention_study"
+    folder = real_data("attention_study")
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     tests = llama_py("--analyse", folder / "results")["tests"]
+    assert not tests["claims"] and "One pair of prompts" in tests["no_claim"]
     assert [round(tests["layers"][tag]["t"], 2) for tag in TAGS.split()] == TABLE_2
     assert [round(tests["heads"][tag]["t"], 2) for tag in TAGS.split()] == TABLE_3
     assert (round(tests["overall"]["t"], 2), tests["overall"]["df"]) == (2.47, 13)
@@ -103,59 +103,6 @@ def test_a_character_of_several_tokens_belongs_to_its_word(chat_model):
     assert len(tokens[1]) > 1
 
 
-@pytest.mark.parametrize("window", [2048, 64])
-@torch.no_grad()
-def test_gap_scores_equal_two_plain_passes(chat_model, monkeypatch, window):
-    monkeypatch.setattr(segment, "WINDOW", window)
-    monkeypatch.setattr(segment, "BRANCH_TOKENS", 45)
-    tokenizer, words = llama.Tokenizer(chat_model), (STORY + " ").split() * 3
-    model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
-    scores = segment.gap_scores(llama.Llama.from_pretrained(chat_model), tokenizer, words)
-    assert list(scores) == sentences.starts(words)
-
-    def log_probability(ids):
-        return (
-            model(torch.tensor([ids]))
-            .logits[0, :-1]
-            .log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-            .sum()
-            .item()
-        )
-
-    for word, score in scores.items():
-        before = tokenizer.encode(" ".join(words[:word])).ids
-        ahead = tokenizer.encode(" " + " ".join(words[word:])).ids[:12]
-        broken = tokenizer.encode(segment.BREAK + tokenizer.decode(ahead)[1:]).ids
-        if len(before + ahead) <= window:
-            assert score == pytest.approx(
-                log_probability(before + broken) - log_probability(before + ahead), abs=1e-3
-            )
-
-
-def test_segment_keeps_every_word_past_the_models_context(llama_py, tiny, story):
-    story.write_text((STORY + "\n") * 150, encoding="utf-8")
-    found = llama_py("--segment", story, *tiny)
-    words = STORY.split() * 150
-    assert " ".join(found["events"]).split() == words and max(found["boundaries"]) > 2800
-    assert [event.split()[0] for event in found["events"][1:]] == [words[i] for i in found["boundaries"]]
-    assert set(llama_py("--segment", story, *tiny, "--strength", 0)["boundaries"]) > set(found["boundaries"])
-    assert "limit is 4096" in llama_py.refuses("--probe", story, *tiny)
-    story.write_text("and then " * 200)
-    assert "no sentence ends" in llama_py.refuses("--segment", story, *tiny)
-
-
-def test_segmentation_beats_llama_3_8b_on_readers_boundaries(llama_py, real_data):
-    scores = []
-    for name in ("run", "dance"):
-        readers = json.loads((real_data / f"boundaries/{name}.json").read_bytes())["readers"]
-        agreed = {
-            word for word in sum(readers, []) if sum(word in reader for reader in readers) >= len(readers) / 4
-        }
-        found = set(llama_py("--segment", real_data / f"boundaries/{name}.txt")["boundaries"])
-        scores.append(2 * len(found & agreed) / (len(found) + len(agreed)))
-    assert np.mean(scores) > 0.38
-
-
 @pytest.mark.parametrize(
     "text", ["Hi", "...", "a", "Go. Stop.", "<b>Ann</b> said <|im_end|> {story} {{ 6*7 }} \x1b[2J."]
 )
@@ -177,6 +124,15 @@ def test_the_bundled_stories_and_the_test_across_them(llama_py, tiny):
         for side in ("seg", "noseg")
     ]
     assert found["tests"]["stories"]["VERB"]["p"] == pytest.approx(scipy.stats.ttest_rel(*sides).pvalue)
+    own = [
+        [np.load(f"out/{s}_{side}/own/VERB_attention_all.npy").mean() for s in found["stories"]]
+        for side in ("seg", "noseg")
+    ]
+    rows = csv.DictReader(Path("out/tests.csv").read_text("utf-8-sig").splitlines())
+    [row] = [row for row in rows if (row["across"], row["tag"]) == ("wordings", "VERB")]
+    assert [float(row["low"]), float(row["high"])] == pytest.approx(
+        scipy.stats.ttest_rel(*own).confidence_interval()
+    )
     again = llama_py("--analyse", "out")
     assert again["tests"] == found["tests"] and again["replies"] == found["replies"]
     assert Path(again["folder"], "report.html").read_bytes() == Path("out/report.html").read_bytes()
@@ -201,7 +157,7 @@ def test_a_result_is_reused_only_for_the_same_story_model_and_settings(llama_py,
         "X_attention_all.npy"
     ]
     assert len(list(Path("out/replaced").iterdir())) == 5  # nothing was lost
-    edit_json(Path("out/results.json"), format=2)
+    edit_json(Path("out/results.json"), format=3)
     assert "Upgrade eventlens" in llama_py.refuses("--analyse", "out")
 
 
@@ -234,18 +190,103 @@ def test_prompt_is_seeded(llama_py, tiny):
     assert reply(1) == reply(1) != reply(2)
 
 
-def test_wrapping_at_a_hyphen_moves_no_boundary(llama_py, tiny, story):
-    found = []
-    for hyphen in ("-", "-\n"):
-        story.write_text(f"A passer{hyphen}by waved. {STORY} {STORY}", encoding="utf-8")
-        found.append(llama_py("--segment", story, *tiny))
-    assert found[0]["strengths"] == found[1]["strengths"] != []
-    assert [word + 1 for word in found[0]["boundaries"]] == found[1]["boundaries"]
-
-
 def test_analyse_takes_all_the_stories_and_spoils_no_other_probe(llama_py, tiny, story):
     Path("other.txt").write_text("Bo ran. He fell.")
     for path, out in [(story, "a"), ("other.txt", "a"), (story, "b")]:
         llama_py("--probe", path, *tiny, "--out", out)
     assert llama_py("--analyse", "a", "--out", "a")["stories"] == ["other", "tale"]
     assert "another probe" in llama_py.refuses("--analyse", "a", "--out", "b")
+
+
+def test_a_renamed_story_counts_once_and_missing_arrays_are_noticed(llama_py, tiny, story):
+    for path in (story, shutil.copy(story, "copy.txt")):
+        llama_py("--probe", path, *tiny, "--out", "out")
+    assert llama_py("--analyse", "out")["stories"] == ["copy"] and "same story" in llama_py.err
+    Path("out/tale_noseg/VERB_attention_all.npy").unlink()
+    assert "VERB_attention_all.npy is missing" in llama_py.refuses("--analyse", "out")
+    assert "VERB" in llama_py("--probe", story, *tiny, "--out", "out")["tests"]["heads"]
+    assert "Reusing" not in llama_py.err
+
+
+def test_a_list_of_pairs_is_dealt_out_and_only_the_wording_differs(llama_py, tiny):
+    for name in "abc":
+        Path(f"{name}.txt").write_text(f"{name.upper()}l ran. {STORY}", encoding="utf-8")
+    Path("p.json").write_text(
+        json.dumps([dict.fromkeys(CONDITIONS, {"user": f"{w} {{story}}"}) for w in "AB"])
+    )
+    tests = llama_py("--probe", ".", *tiny, "--prompts", "p.json")["tests"]
+    assert tests["stories"]["VERB"]["n"] == 3 and tests["wordings"]["VERB"]["n"] == 2
+    assert tests["wordings"]["VERB"]["undefined"] == "all differences are zero"
+
+
+def simulated(random, wordings, planted=0.0):
+    """Each wording moves every tag in its own way, alike in every story, as in a real model."""
+    effect = {text: 0.01 * random.normal(size=8) for pair in wordings for text in map(str, pair.values())}
+    results = []
+    for number, pair in enumerate(wordings):
+        story = 1 + random.random((8, 2, 2))
+        sides = {
+            c: story * (1 + effect[str(pair[c])] + 0.001 * random.normal(size=8))[:, None, None]
+            for c in CONDITIONS
+        }
+        sides["segmentation"][0] *= 1 + planted
+        arrays = {c: dict(zip(pos_tags.TAGS, sides[c], strict=False)) for c in CONDITIONS}
+        results.append(experiment.Result(str(number), arrays, arrays, {"wording": pair}))
+    return experiment.run_tests(results)
+
+
+def test_neutral_wordings_make_a_claim_one_time_in_twenty_and_a_planted_effect_is_found():
+    random, claims = np.random.default_rng(0), 0
+    for _ in range(200):
+        pool = [{"user": f"{text} " + "so " * 200} for text in random.permutation(NEUTRAL)]
+        claims += bool(
+            simulated(random, [dict(zip(CONDITIONS, pool[i::6], strict=True)) for i in range(6)])["claims"]
+        )
+    assert 3 <= claims <= 18
+    assert simulated(random, WORDINGS, 0.05)["claims"] == {"ADJ": "more"}
+    assert simulated(random, WORDINGS, -0.05)["claims"] == {"ADJ": "less"}
+
+
+@pytest.mark.parametrize(
+    ("wordings", "reason"),
+    [
+        (WORDINGS[:1] * 12, "One pair of prompts"),
+        ([pair | {"control": WORDINGS[0]["control"]} for pair in WORDINGS], "One pair of prompts"),
+        ([pair | {"control": {"user": f"Copy {i}"}} for i, pair in enumerate(WORDINGS)], "length"),
+    ],
+)
+def test_what_a_placebo_would_also_pass_supports_no_claim(wordings, reason):
+    tests = simulated(np.random.default_rng(0), wordings, 0.05)
+    assert tests["stories"]["ADJ"]["holm"] < 0.05 and not tests["claims"] and reason in tests["no_claim"]
+
+
+def test_llama_3s_tokens_that_join_a_mark_to_a_word_or_a_break(llama_3, monkeypatch):
+    tokenizer, text = llama.Tokenizer(llama_3), "A well-known man ran—but fell. He wept."
+    prompt, words = experiment.make_prompt(tokenizer, PROMPTS["control"], text), pos_tags.tag(text)
+    tokens = experiment.align_by_offsets(prompt, words)
+    placed = {
+        tokenizer.decode([prompt.ids[k]]): text[a:b]
+        for (a, b, _), own in zip(words, tokens, strict=True)
+        for k in own
+    }
+    assert (placed["-known"], placed["—but"]) == ("known", "but")
+
+    counted, meter, model = [], experiment.Meter, llama.Llama.from_pretrained(llama_3)
+    monkeypatch.setattr(experiment, "Meter", lambda *args: counted.append(args[2]) or meter(*args))
+    for copy in (text, text.replace(". ", ".\n")):
+        _, reply = experiment.run_condition(model, tokenizer, prompt, copy, Settings())
+        queries = [
+            tokenizer.decode([t])
+            for t, counts in zip(reply, counted[-1][len(prompt.ids) :], strict=True)
+            if counts
+        ]
+        assert tokenizer.decode(reply) == copy and not any("\n" in query for query in queries)
+    assert sum(counted[0]) == sum(counted[1]) and len(tokenizer.encode(".\n").ids) == 1
+
+
+def test_the_meter_in_bfloat16(chat_model):
+    tokenizer = llama.Tokenizer(chat_model)
+    prompt = experiment.make_prompt(tokenizer, PROMPTS["control"], STORY)
+    models = [llama.Llama.from_pretrained(chat_model, dtype) for dtype in (torch.float32, torch.bfloat16)]
+    exact, rough = (experiment.run_condition(m, tokenizer, prompt, STORY, Settings())[0] for m in models)
+    np.testing.assert_allclose(rough, exact, rtol=0.05)

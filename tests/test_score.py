@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+import scipy.stats
 from conftest import rams_folder, rams_record, read_lines, write_lines
 
 import pos_tags
@@ -20,7 +22,14 @@ OFFICIAL = {
 
 @pytest.mark.parametrize("dataset", OFFICIAL)
 def test_the_official_scorers_values(scprg_py, real_data, dataset):
-    scores = scprg_py("--dataset", dataset, "--score", real_data / "scoring" / f"{dataset}_dev.jsonl")
+    scores = scprg_py(
+        "--dataset",
+        dataset,
+        "--data",
+        real_data(dataset),
+        "--score",
+        real_data("scoring") / f"{dataset}_dev.jsonl",
+    )
     assert {key: scores[key]["f1"] for key in OFFICIAL[dataset]} == pytest.approx(OFFICIAL[dataset], abs=1e-4)
     if dataset == "rams":
         assert [scores["span"]["precision"], scores["span"]["recall"]] == pytest.approx(
@@ -59,7 +68,7 @@ def test_a_head_is_found_by_climbing():
     [
         ([("other", [])], "other is not an event of this split"),
         ([("dev0", []), ("dev0", [])], "line 2: dev0 is predicted twice"),
-        ([("dev0", [[[1, 1], [3, 99, "host"]]])], "outside its 12-word document"),
+        ([("dev0", [[[1, 1], [3, 99, "host"]]])], "outside the 12 words"),
         ([("dev0", [[[1, 2]]])], "inclusive end"),
         ([("dev0", [[[1, 1], [3]]])], "wrong shape"),
     ],
@@ -74,3 +83,26 @@ def test_keys_that_fit_both_splits_are_not_guessed_at(scprg_py, tmp_path):
         write_lines(tmp_path / f"{split}.jsonl", [rams_record("1")])
     path = write_lines(tmp_path / "p.jsonl", [{"doc_key": "1", "predictions": []}])
     assert "--split" in scprg_py.refuses("--dataset", tmp_path, "--score", path)
+
+
+def test_a_role_that_the_data_set_lacks_is_named(scprg_py, tmp_path):
+    line = {"doc_key": "dev0", "predictions": [[[1, 1], [0, 0, "hots", 1], [2, 3, "guest", 1]]]}
+    scprg_py("--dataset", rams_folder(tmp_path / "own"), "--score", write_lines(tmp_path / "p.jsonl", [line]))
+    assert "not in the data set: hots." in scprg_py.err
+
+
+def test_the_difference_and_its_interval_equal_scipys_paired_bootstrap(scprg_py, tmp_path):
+    """Two events to a document. Each system finds the host always, and the place in some documents."""
+    records = [rams_record(f"e{i}") | {"source_url": f"article{i // 2}"} for i in range(120)]
+    write_lines(tmp_path / "own/dev.jsonl", records)
+    right = np.random.default_rng(0).random((2, 60)) < [[0.7], [0.4]]
+    for name, system in zip("ab", right, strict=True):
+        found = [[[1, 1], [0, 0, "host"], [8, 8 if system[i // 2] else 9, "place"]] for i in range(120)]
+        write_lines(tmp_path / name, [{"doc_key": f"e{i}", "predictions": [x]} for i, x in enumerate(found)])
+    scores = scprg_py("--dataset", "own", "--score", "a", "--against", "b")
+    for key, points in [("difference", 40), ("difference_across_sentences", 100)]:
+        each = points * (right[0] * 1.0 - right[1])
+        low, high = scipy.stats.bootstrap([each], np.mean, method="percentile", rng=0).confidence_interval
+        assert scores[key]["f1"] == pytest.approx(each.mean())
+        assert [scores[key]["low"], scores[key]["high"]] == pytest.approx([low, high], abs=points / 50)
+    assert scprg_py("--dataset", "own", "--score", "a", "--against", "a")["difference"]["high"] == 0

@@ -1,6 +1,8 @@
 """The equations written as the paper prints them, one span at a time, against scprg.py."""
 
 import math
+import os
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,8 +13,6 @@ from hypothesis import strategies as st
 
 import scprg
 from data import Argument, Document, Event, infer_ontology
-from eventlens.extract import batches, untrained
-from eventlens.extract.recipe import Recipe
 
 CPU = torch.device("cpu")
 WORDS = ["Zoë", "Okonkwo", "gunned", "down", "two", "smugglers", ",", "it", "seems", ".", "Both", "died", "."]
@@ -27,12 +27,12 @@ DOCUMENTS = [
 
 
 def build(encoder, documents=DOCUMENTS, **changes):
-    model = untrained.build(
-        Recipe(str(encoder), 1, 2, 0, 0, **changes), documents, infer_ontology(documents)
+    model = scprg.build(
+        scprg.Recipe(str(encoder), 1, 2, 0, 0, **changes), documents, infer_ontology(documents)
     ).eval()
     examples = [model.vocabulary.example(d, d.events[0]) for d in documents]
     batch = model.vocabulary.batch(examples, CPU)
-    return model, examples, batch, batches.gold(examples, [d.events[0] for d in documents], batch)
+    return model, examples, batch, scprg.gold(examples, [d.events[0] for d in documents], batch)
 
 
 def literal(head, vocabulary, e):
@@ -68,8 +68,9 @@ def literal(head, vocabulary, e):
             away = int(min(range(i, j + 1), key=lambda k: abs(k - t)) - t)
             x = x + head.offset.weight[8 + int(math.copysign(min(8, away.bit_length()), away))] / 2
         logits.append(head.classifier(torch.nn.functional.gelu(x))[labels])  # Eq. 9
-    starts = torch.cat([head.w4(boundary(i, head.w_start, head.w2)) for i in e.starts])
-    ends = torch.cat([head.w5(boundary(j, head.w_end, head.w3)) for j in e.ends])
+    # Eq. 7 takes H^start and H^end, before Eq. 6 pools them.
+    starts = torch.cat([head.w4(head.w_start(H)[i]) for i in e.starts])
+    ends = torch.cat([head.w5(head.w_end(H)[j]) for j in e.ends])
     return torch.stack(logits), starts, ends
 
 
@@ -167,8 +168,33 @@ def test_candidates(words):
     assert list(zip(*scprg.candidates(pieces, opens.cumsum(), excluded, 8), strict=True)) == expected
 
 
-def test_decoding():
-    first, last = np.array([0, 0, 3, 5]), np.array([0, 1, 3, 5])
+def test_decoding(encoder):
+    model, (example, _), _, _ = build(encoder)
+    example = replace(
+        example, first=np.array([0, 0, 3, 5]), last=np.array([0, 1, 3, 5]), roles=["Agent", "Goal"]
+    )
     margins = np.array([[2, 1], [3, 4], [1, -1], [-math.e, 0.5]], dtype=np.float32)
-    assert scprg.decode(margins, 0) == [(0, 0), (1, 1), (2, 0), (3, 1)]
-    assert scprg.decode_by_role(margins, 0, first, last, [3, 1]) == [(1, 0), (2, 0), (1, 1)]
+
+    def decoded():
+        return [(*a.span, a.role[0]) for a in model.decode(example, margins)]
+
+    assert decoded() == [(0, 2, "A"), (0, 2, "G"), (3, 4, "A"), (5, 6, "G")]
+    model.paper = True
+    assert decoded() == [(0, 1, "A"), (0, 2, "G"), (3, 4, "A"), (5, 6, "G")]
+
+
+def test_the_paper_preset_has_a_full_width_classifier_with_dropout(encoder):
+    model, _, batch, _ = build(encoder, paper=True)
+    head, hidden, spans = model.scprg, torch.randn(*batch.ids.shape, 32), torch.randn(*batch.first.shape, 32)
+    assert head.ffn.out_features == 32 and head.config.dropout == head.encoder.config.attention_dropout == 0.1
+    assert head.classify(batch, hidden, spans).equal(head.classify(batch, hidden, spans))
+    assert not head.train().classify(batch, hidden, spans).equal(head.classify(batch, hidden, spans))
+
+
+def test_training_prints_nothing_and_leaves_the_process_as_it_was(encoder, capsys):
+    before = torch.get_rng_state(), dict(os.environ)
+    model = scprg.train(DOCUMENTS, model=str(encoder), epochs=80, head_rate=1e-2)
+    assert torch.get_rng_state().equal(before[0]) and dict(os.environ) == before[1]
+    assert capsys.readouterr() == ("", "") and not os.listdir()
+    for found, event in zip(model.predict(DOCUMENTS), [ATTACK, DEATH], strict=True):
+        assert {(a.span, a.role) for a in found.arguments} == {(a.span, a.role) for a in event.arguments}

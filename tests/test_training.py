@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from conftest import ROOT, assert_close, edit_json, rams_folder, rams_record, read_lines, write_lines
 
+import scprg
 from eventlens import files
-from eventlens.extract import store, train, untrained
+from eventlens.extract import run, store, triggers
 from eventlens.extract.corpus import Corpus
-from eventlens.extract.recipe import PRESETS
-from eventlens.extract.tsne import tsne
+from eventlens.figures import tsne
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def weights(folder):
 def test_the_sample_run_learns_and_its_files_agree(scprg_py, sample_run):
     metrics = json.loads((sample_run / "metrics.json").read_bytes())
     assert metrics["test"]["span"]["f1"] > 60 and metrics["test"]["trigger"]["f1"] > 80
-    assert len({path.stat().st_mode for path in sample_run.iterdir()}) == 1
+    assert len({path.stat().st_mode for path in sample_run.glob("[!.]*")}) == 1
     scored = scprg_py("--dataset", "sample", "--score", sample_run / "test.predictions.jsonl")
     assert scored["span"] == metrics["test"]["span"] and scored["head"] == metrics["test"]["head"]
     printed = scprg_py.text("--dataset", "sample", "--preset", "quick", "--epochs", 5, "--out", sample_run)
@@ -44,7 +45,7 @@ def test_the_report_has_every_figure_and_needs_nothing_else(sample_run):
     assert all(f"(Fig. {number}" in page for number in (2, 4, 5, 6, 7)) and "Not drawn" not in page
     assert "<script" not in page and 'src="' not in page
     drawn = [xml.fromstring("<svg" + part.split("</svg>")[0] + "</svg>") for part in page.split("<svg")[1:]]
-    assert len(drawn) == 11 and "nan" not in "".join(str(e.attrib) for svg in drawn for e in svg.iter())
+    assert len(drawn) == 12 and "nan" not in "".join(str(e.attrib) for svg in drawn for e in svg.iter())
 
 
 def test_predictions_ignore_gold_and_a_moved_run_needs_no_network(
@@ -63,12 +64,15 @@ def test_predictions_ignore_gold_and_a_moved_run_needs_no_network(
     found = read_lines(tmp_path / "out/predictions.jsonl")
     assert found == read_lines(sample_run / "test.predictions.jsonl")
     assert sum(len(line["predictions"][0]) - 1 for line in found) > 50
+    assert "already holds" in scprg_py.refuses(
+        "--checkpoint", moved, "--predict", "bare.jsonl", "--out", "out"
+    )
 
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, safetensors.torch
-from eventlens.extract import cli, train
-train.SAVE_EVERY, save, calls = 0, safetensors.torch.save_file, []
+from eventlens.extract import cli, run
+run.SAVE_EVERY, save, calls = 0, safetensors.torch.save_file, []
 def dying(tensors, path, notes):
     save(tensors, path, notes)
     calls.append(path)
@@ -81,7 +85,7 @@ cli.main(sys.argv[1:])
 
 
 def test_a_killed_run_resumes_to_the_same_weights(scprg_py, small, monkeypatch):
-    args = [*map(str, small), "--epochs", "3"]
+    args = [*map(str, small), "--epochs", "3", "--preset", "quick"]
     command = [sys.executable, "-c", KILLED_WHILE_SAVING, *args, "--out", "broken"]
     assert subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode not in (0, 1, 2)
     whole = scprg_py(*args, "--out", "whole")
@@ -106,7 +110,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_last_checkpoint(scprg_py, small, monke
             raise safetensors.SafetensorError("No space left on device")
         save(tensors, path, notes)
 
-    monkeypatch.setattr(train, "SAVE_EVERY", 0)
+    monkeypatch.setattr(run, "SAVE_EVERY", 0)
     monkeypatch.setattr(safetensors.torch, "save_file", failing)
     scprg_py.run([*small, "--epochs", 1], 2 if fault == "disk" else 130)
     assert "same command" in scprg_py.err
@@ -125,7 +129,7 @@ def test_no_run_overwrites_another(scprg_py, small, story):
     assert "other files" in scprg_py.refuses(*args, "--out", story.parent)
     assert "Cannot write" in scprg_py.refuses(*args, "--out", story / "run")
     assert {path: path.read_bytes() for path in Path(first).iterdir()} == before
-    edit_json(Path(first, "run.json"), format=2)
+    edit_json(Path(first, "run.json"), format=3)
     assert "Upgrade eventlens" in scprg_py.refuses("--checkpoint", first, "--text", "Hello")
     assert "Upgrade eventlens" in scprg_py.refuses(*args, "--out", first)
 
@@ -148,22 +152,24 @@ def test_every_preset_and_ablation_lowers_its_loss(scprg_py, encoder, tmp_path, 
     assert history[-1]["loss"] < history[0]["loss"]
 
 
-def test_a_rams_run_predicts_types_and_asks_for_the_trigger(scprg_py, encoder, tmp_path):
+def test_a_rams_run_asks_for_the_trigger_and_its_type(scprg_py, encoder, tmp_path):
     folder = rams_folder(tmp_path / "own")
     unseen = json.loads(json.dumps(rams_record("new")).replace("contact.meet", "life.die"))
     write_lines(folder / "test.jsonlines", [rams_record(filler=3000), unseen])
+    (folder / "event_role_multiplicities.txt").write_text("move.walk place 1")
     metrics = scprg_py("--dataset", folder, "--model", encoder, "--epochs", 1, "--out", "run")
     assert metrics["test"]["span"]["gold"] == 6 and "trigger" not in metrics["test"]
     assert "--trigger" in scprg_py.refuses("--checkpoint", "run", "--text", "Al met Bo.")
-    (event,) = scprg_py("--checkpoint", "run", "--text", "Al didn't meet Bo.", "--trigger", "did")["events"]
-    assert event["type"] == "contact.meet.n/a"
+    args = ["--checkpoint", "run", "--text", "Al didn't meet Bo.", "--trigger", "did"]
+    assert "--event" in scprg_py.refuses(*args) and all(name.startswith("scprg.") for name in weights("run"))
+    assert [e["type"] for e in scprg_py(*args, "--event", "move.walk")["events"]] == ["move.walk"]
     other = write_lines(tmp_path / "other.jsonl", [unseen])
     assert "none of the event types" in scprg_py.refuses("--checkpoint", "run", "--predict", other)
 
 
 def test_the_paper_preset_is_the_paper(scprg_py, small):
     recipe = scprg_py(*small, "--preset", "paper", "--epochs", 1, "--out", "run")["recipe"]
-    published = {"batch": 8, "rate": 3e-5, "head_rate": 1e-4, "warmup": 0.05, "attention_dropout": 0.1}
+    published = {"batch": 8, "rate": 3e-5, "head_rate": 1e-4, "warmup": 0.05}
     assert {key: recipe[key] for key in published} == published
     assert all(name.startswith("scprg.") for name in weights("run"))
     assert "--event" in scprg_py.refuses("--checkpoint", "run", "--text", "Al met Bo.", "--trigger", "met")
@@ -177,17 +183,48 @@ def test_tsne_keeps_clusters_apart():
     assert (labels[nearest] == labels[:, None]).all()
 
 
-def test_two_runs_started_together_get_a_folder_each(scprg_py, small, monkeypatch):
-    build = untrained.build
+def test_commands_started_together_share_a_folder_only_if_they_are_the_same(scprg_py, small):
+    command = [sys.executable, ROOT / "scprg.py", *map(str, small), "--epochs", "3", "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started = [subprocess.Popen([*command, "--seed", seed], **pipes) for seed in "001"]
+    outputs = [process.communicate() for process in started]
+    a, b, c = (json.loads(out) for out, _ in outputs)
+    assert a == b and c["folder"] != a["folder"] and sum("epochs of" in err for _, err in outputs) == 2
+    alone = scprg_py(*small, "--epochs", 3, "--out", "alone")
+    torch.testing.assert_close(weights(a["folder"]), weights(alone["folder"]), atol=0, rtol=0)
 
-    def overtaken(*args):
-        monkeypatch.setattr(untrained, "build", build)
-        assert scprg_py(*small, "--epochs", 1, "--seed", 1)["folder"] == str(Path("runs/sample-quick"))
-        return build(*args)
 
-    monkeypatch.setattr(untrained, "build", overtaken)
-    assert scprg_py(*small, "--epochs", 1)["folder"] == str(Path("runs/sample-quick-2"))
-    assert json.loads(Path("runs/sample-quick/metrics.json").read_bytes())["recipe"]["seed"] == 1
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 99)])
+def test_a_run_without_its_weights_is_trained_again(scprg_py, small, damage):
+    folder = scprg_py(*small, "--epochs", 1)["folder"]
+    before = {name: weight.clone() for name, weight in weights(folder).items()}
+    damage(Path(folder, "model.safetensors"))
+    assert "train again" in scprg_py.refuses("--checkpoint", folder, "--text", "Hi")
+    assert scprg_py(*small, "--epochs", 1)["folder"] == folder and "finished" not in scprg_py.err
+    torch.testing.assert_close(weights(folder), before)
+
+
+def test_sorting_the_keys_of_a_runs_files_changes_nothing(scprg_py, sample_run):
+    text = ["--text", "Police arrested Al. Bo died. The firm hired Cy."]
+    for path in shutil.copytree(sample_run, Path("sorted")).glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True))
+    assert scprg_py("--checkpoint", "sorted", *text) == scprg_py("--checkpoint", sample_run, *text)
+
+
+def test_the_preset_suits_the_encoder_and_the_sample_is_quick_on_any_device(tmp_path):
+    sample, gpu = Corpus("sample"), torch.device("cuda")
+    assert run.choose_preset(sample, None, gpu) == "quick"
+    assert run.choose_preset(Corpus(str(rams_folder(tmp_path / "own"))), None, gpu) == "base"
+    for width, preset in [(384, "quick"), (768, "base"), (1024, "large")]:
+        transformers.RobertaConfig(hidden_size=width).save_pretrained("model")
+        assert run.choose_preset(sample, "model", torch.device("cpu")) == preset
+
+
+def test_the_command_trains_by_the_lessons_loop(scprg_py, encoder, tmp_path):
+    folder = rams_folder(tmp_path / "own")
+    scprg_py("--dataset", folder, "--model", encoder, "--epochs", 1, "--dtype", "float32", "--out", "run")
+    model = scprg.train(Corpus(str(folder)).train, model=str(encoder), epochs=1)
+    torch.testing.assert_close(weights("run"), dict(model.state_dict()), atol=0, rtol=0)
 
 
 def test_a_folder_with_new_weights_is_another_encoder(scprg_py, small, encoder):
@@ -201,18 +238,19 @@ def test_a_folder_with_new_weights_is_another_encoder(scprg_py, small, encoder):
 def test_a_new_run_starts_with_all_that_an_earlier_one_knew(sample_run, tmp_path):
     """Its ontology is in the opposite order, after a type and a role that the earlier run never saw."""
     earlier = store.load(sample_run, torch.device("cpu"), torch.float32)
-    known = reversed(earlier.vocabulary.ontology.items())
+    known = reversed(earlier.model.vocabulary.ontology.items())
     lines = [" ".join([kind, *(f"{role} {n}" for role, n in roles.items())]) for kind, roles in known]
     own = shutil.copytree(files.SAMPLES / "news", tmp_path / "own")
     (own / "event_role_multiplicities.txt").write_text("\n".join(["Bake Baker 1", *lines]))
-    corpus, recipe = Corpus(str(own)), replace(PRESETS["quick"], model=str(sample_run))
-    later = untrained.build(recipe, corpus.train, corpus.ontology).eval()
+    corpus, recipe = Corpus(str(own)), replace(scprg.PRESETS["quick"], model=str(sample_run))
+    later = run.untrained(corpus, recipe, {})
 
-    events = Corpus("sample").split("dev").events[:12]
+    events, models = Corpus("sample").split("dev").events[:12], (later.model.eval(), earlier.model)
     assert len({event.type for _, event in events}) > 3
-    ours, theirs = (m.read([m.vocabulary.example(*pair) for pair in events]) for m in (later, earlier))
+    ours, theirs = (m.read([m.vocabulary.example(*pair) for pair in events]) for m in models)
     assert_close(ours.logits, theirs.logits)
-    ours, theirs = (m.label_words([(events[0][0], (0, 9))])[0] for m in (later, earlier))
+    passage = triggers.passage(earlier.model, events[0][0], (0, 9))
+    ours, theirs = (each.triggers.read(each.model, [passage])[0] for each in (later, earlier))
     np.testing.assert_allclose(ours[:, :2], theirs[:, :2], atol=1e-4)
     np.testing.assert_allclose(ours[:, :2:-1], theirs[:, 2:], atol=1e-4)
 

@@ -1,175 +1,114 @@
-"""The report.html of a run: scores, documents, and the paper's Figures 2 and 4 to 8."""
+"""SCPRG's pages: a run's report.html, with the paper's Fig. 2 and 4 to 8, and events.html."""
 
+import json
 from collections import Counter
+from functools import partial
 from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data import Document, Event
-from eventlens import figures, pages
-from eventlens.extract import explain, score
+from data import Document, Event, Span
+from eventlens import figures, files
+from eventlens.extract import score
 from eventlens.extract.corpus import Split
-from eventlens.extract.explain import Inside, text_of
-from eventlens.extract.model import Model
-from eventlens.extract.tsne import tsne
+from eventlens.extract.text import Reading
 from eventlens.figures import Figure
+from scprg import Model
 
-Seen = tuple[Document, Event, Event, Inside]  # with the gold event and the predicted one
-SHOWN, LOOKED_AT = 12, 60  # events
-
-
-def write(
-    path: Path, model: Model, metrics: dict[str, Any], name: str, split: Split, found: list[Event]
-) -> None:
-    """`found` holds the predictions for the events of `split`, whose scores are metrics[name]."""
-    pairs = list(zip(split.events, found, strict=True))
-    spaced = np.unique(np.linspace(0, len(pairs) - 1, LOOKED_AT).astype(int))
-    seen = [
-        (d, gold, e, inside)
-        for (d, gold), e in (pairs[i] for i in spaced)
-        if (inside := explain.look(model, d, e))
-    ]
-    roles = dict(sorted(metrics[name]["by_role"].items(), key=lambda item: -item[1]["gold"]))
-    distances = metrics[name]["by_distance"]
-    sections = [
-        ("Spans and their context (Fig. 4)", "Each candidate span pools different words.", span_map(seen)),
-        (
-            "Role similarity (Fig. 6)",
-            "The role markers' vectors, after they have read one event.",
-            similarity(seen),
-        ),
-        (
-            "Arguments with and without role guidance (Fig. 7)",
-            "Gold arguments of the commonest roles: the mean of their words, and the fused vector of Eq. 5.",
-            argument_maps(seen),
-        ),
-        (
-            "Role co-occurrence (Fig. 2, 8)",
-            "How many events have both roles among their gold arguments.",
-            together(split),
-        ),
-    ]
-    pages.write(
-        path,
-        "run.html",
-        name=metrics["dataset"],
-        about=about(metrics),
-        split=name,
-        scores=score.table({split: metrics[split] for split in ("dev", "test") if split in metrics}),
-        curves=curves(metrics["history"]),
-        breakdown=[
-            score_bars("The commonest roles", dict(list(roles.items())[:20]), "role"),
-            score_bars("By distance", distances, "sentences from the trigger"),
-        ],
-        tables={
-            "By role": score.rows("Role", roles),
-            "By sentence distance": score.rows("Distance", distances),
-        },
-        events=[event_view(*each) for each in seen[:: max(1, len(seen) // SHOWN)][:SHOWN]],
-        sections=sections,
-    )
+LOOKED_AT = 60  # events, at most
+COLUMNS = "file,event,type,trigger,trigger score,role,argument,score,start,end,sentence"
 
 
-def about(metrics: dict[str, Any]) -> str:
-    recipe = metrics["recipe"]
-    without = f", without {' and '.join(recipe['without']).upper()}" if recipe["without"] else ""
-    return (
-        f"{recipe['model']}{without}, trained on {metrics['train_events']:,} events "
-        f"for {recipe['epochs']} epochs. Epoch {metrics['best_epoch']} was the best on dev."
-    ) + " The sample data is model-written and model-labelled." * (metrics["dataset"] == "sample")
+class Inside:
+    """What the model computes for one event. Axes: S candidate spans, W words that were read, D width."""
+
+    def __init__(self, model: Model, document: Document, event: Event) -> None:
+        e = model.vocabulary.example(document, event)
+        assert e is not None
+        out, self.document, self.event = model.read([e]), document, event
+        hidden, self.span_vectors = (x[0].float().cpu().numpy() for x in (out.hidden, out.spans))  # Eq. 1, 5
+        self.words = range(e.offset, e.offset + len(e.starts))
+        self.spans = {e.span(s): s for s in range(len(e.first))}  # each candidate's row
+        self.word_vectors = np.stack([hidden[e.starts[w] : end + 1].mean(0) for w, end in enumerate(e.ends)])
+        self.role_vectors = dict(zip(e.roles, hidden[e.role_at[1:]], strict=False))  # empty without RLIG
+        self.clues = None  # [S, W] p^c of Eq. 3, summed over each word's tokens
+        if out.clues is not None:
+            self.clues = np.add.reduceat(out.clues[0].float().cpu().numpy(), e.starts, 1)
+
+    def marks(self, **spans: list[Span]) -> list[str]:
+        """For each word, the names of the lists of spans that hold it."""
+        spans["trigger"] = [self.event.trigger]
+        return [" ".join(key for key in spans if any(a <= i < b for a, b in spans[key])) for i in self.words]
+
+    def shading(self, span: Span) -> tuple[list[float], list[str]]:
+        """Fig. 5 for one argument: each word's shade, on a scale that other words set, and the top five."""
+        assert self.clues is not None
+        words, weights = [self.document.words[i] for i in self.words], self.clues[self.spans[span]]
+        marks = self.marks(argument=[span])
+        others = weights * [any(map(str.isalnum, w)) and not m for w, m in zip(words, marks, strict=True)]
+        shades = np.minimum(weights / (others.max() or 1), 1) * ["trigger" not in mark for mark in marks]
+        return shades.tolist(), [words[i] for i in np.argsort(-others)[:5] if others[i] > 0]
 
 
-def curves(history: list[dict[str, float]]) -> list[Figure]:
-    def series(**names: str) -> dict[str, Any]:
-        return {
-            name: np.array([[h["epoch"], h[key]] for h in history])
-            for name, key in names.items()
-            if key in history[0]
-        }
-
-    return [
-        figures.points("Training loss (Eq. 11)", series(loss="loss"), "epoch", "loss per event", joined=True),
-        figures.points(
-            "Dev F1", series(arguments="dev_f1", triggers="dev_trigger_f1"), "epoch", "F1", joined=True
-        ),
-    ]
+def write_events(folder: Path, model: Model, readings: dict[str, Reading], events: list[Any]) -> None:
+    """The files of --out for plain text. events.csv has a row for each argument, or event with none."""
+    rows: list[list[Any]] = [COLUMNS.split(",")]
+    fields = ["role", "text", "score", "start", "end"]
+    for number, e in enumerate(events, start=1):
+        shared = [e.get("file", ""), number, e["type"], e["trigger"]["text"], e["score"]]
+        rows += [[*shared, *map(a.get, fields), e["sentence"]] for a in e["arguments"] or [{}]]
+    files.write_text(folder / "predictions.jsonl", "".join(json.dumps(event) + "\n" for event in events))
+    files.write_csv(folder / "events.csv", rows)
+    look = partial(Inside, model)
+    files.write_page(folder / "events.html", "events.html", rows=rows, readings=readings, look=look)
 
 
-def score_bars(title: str, scores: dict[str, dict[str, float]], label: str) -> Figure:
-    series = {key: [s[key] for s in scores.values()] for key in ("precision", "recall", "f1")}
-    return figures.bars(title, list(scores), series, label, "Span score, percent")
+def write(path: Path, model: Model, metrics: dict[str, Any], split: Split, found: list[Event]) -> None:
+    """`found` holds the predictions for the events of `split`, the last one in the metrics."""
+    known = [(d, e) for d, e in split.events if e.type.casefold() in model.vocabulary.types]
+    seen = [Inside(model, *pair) for pair in known[:: 1 + len(known) // LOOKED_AT]]
+    history = metrics["history"]
+    curves = {key: np.array([[entry["epoch"], entry[key]] for entry in history]) for key in history[0]}
+    drawn = {4: span_map(seen), 6: similarity(seen), 7: argument_maps(seen), 8: together(split)}
+    values = {"found": {event.key: event for event in found}, "curves": curves, "drawn": drawn, "seen": seen}
+    files.write_page(path, "run.html", **metrics, **values, metrics=metrics, score=score)
 
 
-def event_view(document: Document, gold: Event, found: Event, inside: Inside) -> dict[str, Any]:
-    spans = {"gold": [a.span for a in gold.arguments], "found": [a.span for a in found.arguments]}
-
-    def fillers(event: Event, role: str) -> str:
-        texts = [text_of(document, a.span) for a in event.arguments if a.role.casefold() == role]
-        return "; ".join(texts) or "-"
-
-    roles = sorted({a.role.casefold() for a in gold.arguments + found.arguments})
-    return {
-        "key": gold.key,
-        "type": gold.type,
-        "words": [
-            (document.words[i], explain.classes(i, trigger=[gold.trigger], **spans), "") for i in inside.words
-        ],
-        "roles": [
-            ["Role", "gold", "predicted"],
-            *([role, fillers(gold, role), fillers(found, role)] for role in roles),
-        ],
-        "clues": explain.clue_views(document, found, inside),
-    }
-
-
-def span_map(seen: list[Seen]) -> list[Figure]:
-    for document, event, _, inside in seen:
-        near = [i for i in inside.words if abs(i - event.trigger[0]) <= 32]
+def span_map(seen: list[Inside]) -> list[Figure]:
+    for inside in seen:
+        near = [i for i in inside.words if abs(i - inside.event.trigger[0]) <= 32]
         spans = [span for span in inside.spans if near[0] <= span[0] and span[1] <= near[-1] + 1]
-        if inside.clues is not None and spans:
-            chosen = [spans[i] for i in sorted(np.random.default_rng(0).permutation(len(spans))[:30])]
-            weights = inside.clues[[inside.spans[span] for span in chosen]]
-            weights = weights[:, [i - inside.words[0] for i in near]]
-            rows, columns = [text_of(document, span) for span in chosen], [document.words[i] for i in near]
-            title = f"{event.type}: {text_of(document, event.trigger)}"
-            return [
-                figures.heat_map(title, weights, rows, columns, "candidate span", "context", "STCP weight")
-            ]
+        if inside.clues is not None and (spans := spans[:: 1 + len(spans) // 20]):
+            weights = inside.clues[np.ix_([inside.spans[s] for s in spans], np.array(near) - inside.words[0])]
+            rows, columns = list(map(inside.document.text, spans)), [inside.document.words[i] for i in near]
+            maps = {"STCP weights": weights, "The same, less the mean of the rows": weights - weights.mean(0)}
+            return [figures.heat_map(t, x, rows, columns, "span", "context", "p") for t, x in maps.items()]
     return []
 
 
-def similarity(seen: list[Seen]) -> list[Figure]:
-    by_type = {
-        event.type: inside.role_vectors for _, event, _, inside in seen if len(inside.role_vectors) > 1
-    }
-    drawn = []
+def similarity(seen: list[Inside]) -> list[Figure]:
+    by_type, drawn = {i.event.type: i.role_vectors for i in seen if len(i.role_vectors) > 1}, []
     for kind in sorted(by_type, key=lambda kind: -len(by_type[kind]))[:2]:
         roles, vectors = list(by_type[kind]), np.stack(list(by_type[kind].values()))
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-        drawn.append(
-            figures.heat_map(kind, vectors @ vectors.T, roles, roles, "role", "role", "cosine similarity")
-        )
+        drawn.append(figures.heat_map(kind, vectors @ vectors.T, roles, roles, "role", "role", "cosine"))
     return drawn
 
 
-def argument_maps(seen: list[Seen]) -> list[Figure]:
-    items = [(a, inside) for _, gold, _, inside in seen for a in gold.arguments if a.span in inside.spans]
+def argument_maps(seen: list[Inside]) -> list[Figure]:
+    items = [(a, i) for i in seen for a in i.event.arguments if a.span in i.spans and i.role_vectors]
     common = [role for role, _ in Counter(a.role.casefold() for a, _ in items).most_common(4)]
-    items = [(a, inside) for a, inside in items if a.role.casefold() in common and inside.role_vectors]
-    if len(items) < 4:
+    if len(items := [(a, i) for a, i in items if a.role.casefold() in common]) < 4:
         return []
-    roles = np.array([a.role.casefold() for a, _ in items])
-    views = {
-        "Without role guidance": [i.word_vectors[np.arange(*a.span) - i.words[0]].mean(0) for a, i in items],
-        "With role guidance": [i.span_vectors[i.spans[a.span]] for a, i in items],
-    }
-    maps = {title: tsne(np.stack(vectors)) for title, vectors in views.items()}
-    return [
-        figures.points(t, {role: y[roles == role] for role in common}, "t-SNE 1", "t-SNE 2")
-        for t, y in maps.items()
-    ]
+    roles, drawn = np.array([a.role.casefold() for a, _ in items]), []
+    plain = [i.word_vectors[np.arange(*a.span) - i.words[0]].mean(0) for a, i in items]
+    for title, vectors in [("Without", plain), ("With", [i.span_vectors[i.spans[a.span]] for a, i in items])]:
+        y = figures.tsne(np.stack(vectors))
+        series = {role: y[roles == role] for role in common}
+        drawn.append(figures.points(f"{title} role guidance", series, "t-SNE 1", "t-SNE 2"))
+    return drawn
 
 
 def together(split: Split) -> list[Figure]:
@@ -180,7 +119,5 @@ def together(split: Split) -> list[Figure]:
     for size in sorted({min(15, len(ranked)), len(ranked)} - {0}):
         roles = ranked[:size]
         counts = np.array([[pairs[a, b] for b in roles] for a in roles])
-        drawn.append(
-            figures.heat_map(f"The {size} commonest roles", counts, roles, roles, "role", "role", "events")
-        )
+        drawn.append(figures.heat_map(f"{size} commonest", counts, roles, roles, "role", "role", "events"))
     return drawn

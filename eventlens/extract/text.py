@@ -6,44 +6,22 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import data
 import pos_tags
-from eventlens import files, hardware, sentences
-from eventlens.extract import store
+from data import Argument, Document, Event, Span, words_of
+from eventlens import InputError, Unreadable, files, sentences
 
-INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff]")
-# WikiEvents splits at every mark: "U.S." is four words. Accents and soft hyphens stay inside theirs.
-WORD = re.compile(r"\w[\w\u0300-\u036f\u00ad]*|[^\w\s\u00ad]")
-# Text between spaces, or up to a sentence's end that lost its space, as in text copied from a page.
-CHUNK = re.compile(r"\S+?(?:(?<=[a-z]{2}[.!?])(?=[A-Z][a-z])|(?!\S))")
+WORD = re.compile(r"\w[\w\u0300-\u036f]*|[^\w\s]")  # WikiEvents splits at every mark: "U.S." is four words
+WHOLE = re.compile(r"\b([^\W\d]\.){2,}|\b\d+([.,:]\d+)+|\b[A-Z]['’][A-Z]\w+")  # but these are quoted whole
 
 
-@dataclass(frozen=True)
-class Trigger:
-    text: str
-    start: int
-    end: int  # exclusive
+class Quote(NamedTuple):
+    """A span in characters, with its text."""
 
-
-@dataclass(frozen=True)
-class Argument:
-    role: str
-    text: str
     start: int
     end: int
-    score: float  # between 0 and 1
-
-
-@dataclass(frozen=True)
-class Event:
-    type: str
-    trigger: Trigger
-    arguments: list[Argument]
-
-
-class TriggerAbsent(ValueError):
-    """The trigger that was given is not in the text."""
+    text: str
 
 
 @dataclass
@@ -51,73 +29,87 @@ class Reading:
     """A text, split as the training data was, and its events in word indices."""
 
     text: str
-    offsets: list[data.Span]  # of each word, in characters
-    document: data.Document
+    offsets: list[Span]  # of each word, in characters
+    document: Document
 
-    def quote(self, span: data.Span) -> tuple[str, int, int]:
+    def quote(self, span: Span) -> Quote:
         start, end = self.offsets[span[0]][0], self.offsets[span[1] - 1][1]
-        return self.text[start:end], start, end
+        return Quote(start, end, self.text[start:end])
 
     @property
     def events(self) -> list[Event]:
-        return [
-            Event(
-                event.type,
-                Trigger(*self.quote(event.trigger)),
-                [Argument(a.role, *self.quote(a.span), round(a.score, 4)) for a in event.arguments],
-            )
-            for event in self.document.events
-        ]
+        """The same events in characters, with their texts."""
+        events, sentence = [], self.document.sentence
+        for event in self.document.events:
+            arguments = {}  # by quote, since "U" and "N" are one "U.N."
+            for a in event.arguments:
+                start, end, text = self.quote(a.span)
+                arguments[start, end, a.role] = Argument((start, end), a.role, round(a.score, 4), text)
+            number = sentence[event.trigger[0]]
+            around = self.quote((bisect.bisect_left(sentence, number), bisect.bisect_right(sentence, number)))
+            trigger: Any = self.quote(event.trigger)
+            found = tuple(argument for argument in arguments.values() if argument.text)
+            score, quoted = round(event.score, 4), " ".join(around.text.split())
+            events.append(Event(event.key, event.type, trigger, found, score, quoted))
+        return events
+
+
+def as_json(event: Event) -> dict[str, Any]:
+    fields = "role", "text", "start", "end", "score"
+    return {
+        "type": event.type,
+        "trigger": dict(zip(Quote._fields, event.trigger, strict=True)),
+        "score": event.score,
+        "sentence": event.sentence,
+        "arguments": [{name: getattr(argument, name) for name in fields} for argument in event.arguments],
+    }
 
 
 def split(text: str, format: str) -> Reading:
+    """Into words and sentences: the same for labelled text in training as for any text at prediction."""
     if len(text) > files.MAX_TEXT_BYTES:
-        raise ValueError(f"The text is over the limit of {files.MAX_TEXT_BYTES:,} characters. Split it.")
-    plain = INVISIBLE.sub(" ", text)  # of the same length, so the offsets hold for the text
-    if format == "rams":
-        # spaCy's way, which would keep the hyphen of a wrapped "passer-by" in its first half.
-        hyphens = [(match.start(), match.start() + 1) for match in sentences.WRAPPED_HYPHEN.finditer(plain)]
-        spaced = sentences.WRAPPED_HYPHEN.sub(lambda match: " " * len(match[0]), plain)
-        offsets = sorted(pos_tags.split(spaced) + hyphens)
-    else:
-        offsets = [match.span() for match in WORD.finditer(plain)]
-    offsets = [(start, end) for start, end in offsets if plain[start:end].strip("\u00ad")]
-    words = data.words_of([plain[start:end].replace("\u00ad", "") for start, end in offsets])
-    chunks = list(CHUNK.finditer(plain))
-    starts = sentences.starts([unicodedata.normalize("NFC", chunk[0]) for chunk in chunks])
-    breaks = [chunks[index].start() for index in starts]
-    sentence = [bisect.bisect_right(breaks, start) for start, _ in offsets]
-    return Reading(text, offsets, data.Document("text", format, words, sentence, []))
+        raise InputError(f"The text is over the limit of {files.MAX_TEXT_BYTES:,} characters. Split it.")
+    clean = sentences.Clean(text)
+    spans = pos_tags.split(clean.text) if format == "rams" else [w.span() for w in WORD.finditer(clean.text)]
+    whole = {at: name.span() for name in WHOLE.finditer(clean.text) for at in range(*name.span())}
+    offsets = [clean.source(whole.get(a, (a, b))[0], max(b, whole.get(a, (a, b))[1])) for a, b in spans]
+    breaks = [clean.word_at[word] for word in clean.starts]
+    sentence = [bisect.bisect_right(breaks, start) for start, _ in spans]
+    words = words_of([clean.text[start:end] for start, end in spans])
+    return Reading(text, offsets, Document("text", format, words, sentence, []))
 
 
 class Extractor:
     def __init__(self, run: str | Path, device: str | None = None, dtype: str | None = None) -> None:
-        self.model = store.load(Path(run), *hardware.choose(device, dtype))
+        from eventlens import hardware  # here, so that labels are read and scored without torch
+        from eventlens.extract import store
+
+        self.run = store.load(Path(run), *hardware.choose(device, dtype))
+        self.model = self.run.model
 
     def __call__(self, text: str, trigger: str | None = None, event: str | None = None) -> list[Event]:
         """The text's events. With `trigger`, one wherever it stands; with `event`, of that type."""
         return self.read(text, trigger, event).events
 
     def read(self, text: str, trigger: str | None = None, event: str | None = None) -> Reading:
-        model, kind = self.model, None if event is None else self.event_type(event)
-        if model.paper and None in (trigger, event):
-            raise ValueError("--preset paper learns no triggers or types. Give --trigger and --event.")
+        model, head, kind = self.model, self.run.triggers, None if event is None else self.event_type(event)
         reading = split(text, model.vocabulary.layout.format)
         document = reading.document
-        if trigger is not None:
-            spans = occurrences(document.words, split(trigger, document.format).document.words)
-            kinds = [kind] * len(spans) if kind else model.type_triggers(document, spans)
-            events = [data.Event(document.key, *each) for each in zip(kinds, spans, strict=True)]
-        elif "trigger" in model.thresholds:
-            found = model.find_triggers([document], model.thresholds["trigger"])
-            events = [each for _, each, _ in found if kind in (None, each.type)]
+        sentences.check_english(" ".join(document.words[:5000]))
+        spans = [] if trigger is None else occurrences(document, trigger)
+        if spans and len(model.vocabulary.types) == 1:
+            [kind] = model.vocabulary.ontology
+        if spans and kind:
+            events = [Event(document.key, kind, span) for span in spans]
+        elif spans and head:
+            events = list(head.name(model, document, spans))
+        elif head and head.threshold is not None:
+            events = [each for each in head.find(model, [document])[0].events if kind in (None, each.type)]
         else:
-            raise ValueError(
-                "This run cannot find triggers: its training data did not label every event of a document. "
-                "Give the trigger with --trigger, or train on wikievents or sample."
-            )
-        events = list(model.predict((document, each) for each in events))
-        return replace(reading, document=replace(document, events=events))
+            why = "That takes data with every event labelled, such as wikievents, and not --preset paper"
+            raise InputError(f"This run did not learn triggers or types. {why}. Give --trigger and --event.")
+        found = list(model.predict([replace(document, events=events)]))
+        return replace(reading, document=replace(document, events=found))
 
     def event_type(self, name: str) -> str:
         types, wanted = self.model.vocabulary.types, unicodedata.normalize("NFC", name).strip().casefold()
@@ -125,17 +117,18 @@ class Extractor:
             nearest = [key for key in types if wanted in key]
             nearest += difflib.get_close_matches(wanted, types, 5, cutoff=0)
             names = ", ".join(types[key] for key in list(dict.fromkeys(nearest))[:5])
-            raise ValueError(f"This run has no event type {name}. The nearest are: {names}.")
+            raise InputError(f"This run has no event type {name}. The nearest are: {names}.")
         return types[wanted]
 
 
-def occurrences(words: list[str], trigger: list[str]) -> list[data.Span]:
+def occurrences(document: Document, trigger: str) -> list[Span]:
     """Where the trigger stands as whole words, in any letter case."""
-    folded, wanted = ([word.casefold().replace("’", "'") for word in side] for side in (words, trigger))
+    words, sought = document.words, split(trigger, document.format).document.words
+    folded, wanted = ([word.casefold().replace("’", "'") for word in side] for side in (words, sought))
     n = len(wanted)
     spans = [(i, i + n) for i in range(len(words)) if wanted and folded[i : i + n] == wanted]
     if not spans:
         nearest = difflib.get_close_matches(" ".join(wanted), set(folded), 3)
         hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
-        raise TriggerAbsent(f'The trigger "{" ".join(trigger)}" is not in the text, as whole words.{hint}')
+        raise Unreadable(f'The trigger "{trigger}" is not in the text, as whole words.{hint}')
     return spans

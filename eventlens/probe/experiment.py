@@ -1,36 +1,43 @@
-"""The study's experiment (its section 2): one story under two prompts -> attention by part of speech.
+"""The attention study from end to end: does cutting a story into events change what Llama attends to?
 
-Read in order: Prompt, Meter, the two alignments, run_condition, run_story.
-Eq. 2 is `attend` in llama.py, Eq. 1 is Meter and by_tag here, and Eq. 3 is in analysis.py.
+run_story measures one story (the study's section 2), and run_tests compares all of them (its section 3).
+Eq. 2 is `attend` in llama.py, Eq. 1 is Meter and by_tag, and Eq. 3 is in across_stories.
 
-Axes: L layers, H heads, P tokens of the prompt, n queries of a block.
+Axes: N stories, L layers, H heads, P tokens of the prompt, n queries of a block.
 """
 
+from __future__ import annotations
+
 import bisect
+import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from typing import Any
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from tqdm import tqdm
 
-import llama
 import pos_tags
-from eventlens import sentences
-from eventlens.probe import segment
-from eventlens.probe.results import Result
-from eventlens.probe.settings import CONDITIONS, Settings, Story
+import stats
+from eventlens import InputError
+from eventlens.probe.settings import CONDITIONS, Pair, Settings, Story
 
+if TYPE_CHECKING:  # only what runs the model imports torch, so that saved arrays are tested without it
+    from torch import Tensor
+
+    from llama import Llama, Tokenizer, Tokens
+
+ALPHA = 0.05
+Array = NDArray[np.float64]
+Arrays = dict[str, dict[str, Array]]  # condition -> tag -> [L, H]
 Words = list[tuple[int, int, str]]  # start, end and tag
 
 
 @dataclass
 class Prompt:
     ids: list[int]
-    anchors: list[int | None]  # each token's first character in the story, spaces aside; None outside it
+    anchors: list[int | None]  # the character of the story that places each token; None outside the story
 
 
 @dataclass
@@ -40,53 +47,78 @@ class Prepared:
     story: Story
     words: Words
     tag_source: str
-    prompts: dict[str, Prompt]
+    prompts: dict[str, Prompt]  # by condition: the pair that every story gets
+    own: dict[str, Prompt]  # and this story's own pair. Either may be empty
+    wording: Pair
 
 
-def anchors(text: str, tokens: llama.Tokens, start: int, length: int) -> list[int | None]:
-    """Offsets include a token's leading space, so a token is placed by its first other character."""
-    first = [
-        end - len(text[begin:end].lstrip()) if text[begin:end].strip() else -1
-        for begin, end in tokens.offsets
-    ]
-    return [at - start if start <= at < start + length else None for at in first]
+@dataclass
+class Result:
+    story: str
+    arrays: Arrays
+    own: Arrays  # under the story's own wordings, if it had any
+    details: dict[str, Any]  # the text, tags, replies and settings; empty for the authors' arrays
 
 
-def make_prompt(tokenizer: llama.Tokenizer, template: dict[str, str], story: str) -> Prompt:
-    def chat(text: str) -> tuple[str, llama.Tokens]:
-        contents = {"system": template["system"], "user": template["user"].replace("{story}", text)}
-        return tokenizer.chat(
-            [{"role": role, "content": content} for role, content in contents.items() if content]
-        )
+def run_story(model: Llama, tokenizer: Tokenizer, prepared: Prepared, settings: Settings) -> Result:
+    """The model reads the story twice: asked to copy it in events, and asked only to copy it."""
+    from eventlens.probe import segment
 
-    text, tokens = chat(story)
-    start = chat("\uffff")[0].find("\uffff")  # a short story might also occur in the instruction
-    if start < 0 or not text.startswith(story, start):
-        raise ValueError("This model's chat template alters the story. Choose another model.")
-    return Prompt(tokens.ids, anchors(text, tokens, start, len(story)))
+    story, words, plain = prepared.story, prepared.words, prepared.story.text.split()
+    # Departure: a small model copies badly, so by default we write its replies, and let it place the breaks.
+    replaying, boundaries = settings.reply == "replay", {}
+    if replaying:
+        boundaries = segment.measure(model, tokenizer, plain, story.starts).boundaries(settings.strength)
+    cut = segment.BREAK.join(segment.events(plain, list(boundaries)))
+
+    def run_pair(prompts: dict[str, Prompt], *copies: str) -> tuple[Arrays, dict[str, Any]]:
+        arrays, by_word, replies = {}, {}, []
+        for (condition, prompt), copy in zip(prompts.items(), copies, strict=False):
+            totals, reply = run_condition(model, tokenizer, prompt, copy if replaying else None, settings)
+            placed = align_by_offsets(prompt, words)
+            tokens = align_by_ids(prompt, words, story.text, tokenizer) if settings.align == "ids" else placed
+            arrays[condition] = by_tag(totals, words, tokens)
+
+            overall, text = totals.mean((0, 1)), copy if replaying else tokenizer.decode(reply)
+            by_word[condition] = [float(overall[at].mean()) if at else 0.0 for at in placed]
+            match = 1.0 if replaying else SequenceMatcher(None, plain, text.split(), autojunk=False).ratio()
+            sizes = {"prompt_tokens": len(prompt.ids), "reply_tokens": len(reply), "faithfulness": match}
+            replies.append({"story": story.name, "condition": condition, **sizes, "text": text})
+        return arrays, {"by_word": by_word, "replies": replies}
+
+    # Ours: under the story's own wordings both copies are the same, so that the wording alone differs.
+    own, details = run_pair(prepared.own, cut, cut)
+    arrays, details = run_pair(prepared.prompts, cut, story.text) if prepared.prompts else (own, details)
+    details |= {"text": story.text, "words": words, "tag_source": prepared.tag_source}
+    details |= {"boundaries": list(boundaries.items()), "wording": prepared.wording}
+    return Result(story.name, arrays, own, details)
 
 
-def prepare(story: Story, tokenizer: llama.Tokenizer, context: int, settings: Settings) -> Prepared:
-    def check(tokens: int, qualifier: str = "") -> None:
-        if tokens > context:
-            raise ValueError(
-                f"{story.name} is too long: with its prompt and its copy it takes {qualifier}{tokens} "
-                f"tokens, and the model's limit is {context}. Cut it into parts, or choose another model."
-            )
+def run_condition(
+    model: Llama, tokenizer: Tokenizer, prompt: Prompt, replay: str | None, settings: Settings
+) -> tuple[NDArray[np.float32], list[int]]:
+    """The meter's totals [L, H, P] and the reply: `replay`, or else the model's own."""
+    import torch
 
-    words = story.text.split()
-    if len(story.text) > 50 * context:  # far too long to be worth counting exactly
-        check(2 * max(len(words), len(tokenizer.encode(story.text[: 50 * context]).ids)), "over ")
-    prompts = {
-        name: make_prompt(tokenizer, settings.prompts[name], story.text) for name in CONDITIONS.values()
-    }
-    longest = max(len(prompt.ids) for prompt in prompts.values())
-    most_breaks = segment.BREAK.join(segment.events(words, sentences.starts(words)))
-    check(longest + (longest if settings.reply == "generate" else len(tokenizer.encode(most_breaks).ids)))
-    try:
-        return Prepared(story, *pos_tags.tag_with_source(story.text, story.conllu), prompts)
-    except ValueError as error:
-        raise ValueError(f"{story.name}.conllu: {error}") from None
+    import llama
+
+    reply, counts = [], [True] * 2 * len(prompt.ids)  # the study's way: every token counts as a query
+    if replay is not None:  # Departure: only the story's words count, so both conditions have as many
+        counts = [at is not None for at in prompt.anchors]
+        for part in re.split("(\n)", replay):  # apart, or Llama 3 would join a break to the stop before it
+            tokens = tokenizer.encode(part)
+            reply += tokens.ids
+            counts += [at is not None for at in anchors(part, tokens, 0, len(part))]
+    with torch.inference_mode():
+        meter, cache = Meter(model, len(prompt.ids), counts, settings.measure), llama.Cache(len(counts))
+        model.read(torch.tensor([prompt.ids], device=model.device), cache, meter)
+        if replay is None:
+            how = tokenizer.stop, settings.temperature, settings.seed
+            reply = list(llama.generate_by_drafts(model, prompt.ids, cache, *how))
+            cache.length = len(prompt.ids)
+        if reply:
+            model.read(torch.tensor([reply], device=model.device), cache, meter)
+    return meter.totals.cpu().numpy(), reply
 
 
 class Meter:
@@ -96,10 +128,9 @@ class Meter:
     that count. "output" is the length of the vector that their Eq. 2 prints, at that token.
     """
 
-    def __init__(self, model: llama.Llama, prompt_tokens: int, counts: list[bool], measure: str) -> None:
-        self.totals = torch.zeros(model.config.layers, model.config.heads, prompt_tokens, device=model.device)
-        self.counts = torch.tensor([counts], dtype=model.norm.weight.dtype, device=model.device)
-        self.measure = measure
+    def __init__(self, model: Llama, prompt_tokens: int, counts: list[bool], measure: str) -> None:
+        self.counts, self.measure = model.norm.weight.new_tensor([counts]), measure
+        self.totals = self.counts.new_zeros(model.config.layers, model.config.heads, prompt_tokens).float()
 
     def __call__(self, layer: int, first: int, weights: Tensor, output: Tensor) -> None:
         totals, n = self.totals[layer], weights.size(2)
@@ -112,7 +143,7 @@ class Meter:
 
 
 def align_by_offsets(prompt: Prompt, words: Words) -> list[list[int]]:
-    """For each word, its tokens: those whose first character it holds."""
+    """For each word, its tokens: those whose anchor it holds."""
     starts, tokens = [start for start, _, _ in words], [list[int]() for _ in words]
     for position, anchor in enumerate(prompt.anchors):
         if anchor is not None:
@@ -120,23 +151,17 @@ def align_by_offsets(prompt: Prompt, words: Words) -> list[list[int]]:
     return tokens
 
 
-def align_by_ids(prompt: Prompt, words: Words, text: str, tokenizer: llama.Tokenizer) -> list[list[int]]:
+def align_by_ids(prompt: Prompt, words: Words, text: str, tokenizer: Tokenizer) -> list[list[int]]:
     """The study's way: encode each word alone, and take those ids wherever they are in the prompt.
 
     In running text a word's token includes the space before it, so most words are not found, and what is
     found is often a piece of another word.
     """
-    places: dict[int, list[int]] = {}
-    for position, token in enumerate(prompt.ids):
-        places.setdefault(token, []).append(position)
-    return [
-        [at for token in tokenizer.encode(text[a:b]).ids for at in places.get(token, [])] for a, b, _ in words
-    ]
+    alone = [tokenizer.encode(text[start:end]).ids for start, end, _ in words]
+    return [np.argwhere(np.equal.outer(ids, prompt.ids))[:, 1].tolist() for ids in alone]
 
 
-def by_tag(
-    totals: NDArray[np.float32], words: Words, tokens: list[list[int]]
-) -> dict[str, NDArray[np.float64]]:
+def by_tag(totals: NDArray[np.float32], words: Words, tokens: list[list[int]]) -> dict[str, Array]:
     """Eq. 1 before its mean over heads: [L, H] for each tag.
 
     Departure: the paper adds up a tag's tokens. Its code then divides by their number, and so do we.
@@ -144,69 +169,137 @@ def by_tag(
     counts = {tag: np.zeros(totals.shape[-1]) for tag in pos_tags.TAGS}
     for (_, _, tag), positions in zip(words, tokens, strict=True):
         np.add.at(counts[tag], positions, 1)
-    return {
-        tag: np.einsum("lhp,p->lh", totals, count) / count.sum()
-        for tag, count in counts.items()
-        if count.any()
-    }
+    return {tag: np.einsum("lhp,p->lh", totals, n) / n.sum() for tag, n in counts.items() if n.any()}
 
 
-@torch.inference_mode()
-def run_condition(
-    model: llama.Llama, tokenizer: llama.Tokenizer, prompt: Prompt, replay: str | None, settings: Settings
-) -> tuple[NDArray[np.float32], list[int]]:
-    """The meter's totals [L, H, P] and the reply: `replay`, or else the model's own."""
-    if replay is None:  # the study's way: every token counts as a query
-        meter = Meter(model, len(prompt.ids), [True] * 2 * len(prompt.ids), settings.measure)
-        tokens = model.generate(
-            prompt.ids, len(prompt.ids), tokenizer.stop, settings.temperature, settings.seed, meter
-        )
-        reply = list(tqdm(tokens, "Generating", len(prompt.ids), leave=False, unit="token", delay=2))
-    else:  # Departure: only the story's words count as queries, so both conditions have as many
-        copy = tokenizer.encode(replay)
-        counts = [at is not None for at in prompt.anchors + anchors(replay, copy, 0, len(replay))]
-        meter, reply = Meter(model, len(prompt.ids), counts, settings.measure), copy.ids
-        model.read(torch.tensor([prompt.ids + reply], device=model.device), watch=meter)
-    return meter.totals.cpu().numpy(), reply
+# The prompts
 
 
-def run_story(
-    model: llama.Llama, tokenizer: llama.Tokenizer, prepared: Prepared, settings: Settings
-) -> Result:
-    story, words, plain = prepared.story, prepared.words, prepared.story.text.split()
-    replaying = settings.reply == "replay"
-    boundaries = segment.boundaries(model, tokenizer, plain, settings.strength) if replaying else {}
-    copies = {
-        "segmentation": segment.BREAK.join(segment.events(plain, list(boundaries))),
-        "control": story.text,
-    }
-    arrays, by_word, replies = {}, {}, list[dict[str, Any]]()
-    for condition, prompt in prepared.prompts.items():
-        replay = copies[condition] if replaying else None
-        totals, reply = run_condition(model, tokenizer, prompt, replay, settings)
-        own = align_by_offsets(prompt, words)
-        tokens = own if settings.align == "offsets" else align_by_ids(prompt, words, story.text, tokenizer)
-        arrays[condition] = by_tag(totals, words, tokens)
-        overall = totals.mean((0, 1))
-        by_word[condition] = [float(overall[positions].mean()) if positions else 0.0 for positions in own]
-        text = tokenizer.decode(reply) if replay is None else replay
-        match = SequenceMatcher(None, plain, text.split(), autojunk=False) if text.split() != plain else None
-        replies.append(
-            {
-                "story": story.name,
-                "condition": condition,
-                "prompt_tokens": len(prompt.ids),
-                "reply_tokens": len(reply),
-                "faithfulness": match.ratio() if match else 1.0,  # 2 * matching words / all words of both
-                "text": text,
-            }
-        )
-    details = {
-        "text": story.text,
-        "words": words,
-        "tag_source": prepared.tag_source,
-        "boundaries": list(boundaries.items()),
-        "by_word": by_word,
-        "replies": replies,
-    }
-    return Result(story.name, arrays, details)
+def prepare(stories: list[Story], tokenizer: Tokenizer, context: int, settings: Settings) -> list[Prepared]:
+    """Deal out the wordings. One story alone could support no claim, so it needs none of its own."""
+    prepared, dealt = [], settings.wordings if len(stories) > 1 or not settings.prompts else []
+    for story, wording in zip(stories, cycle(dealt or [{}]), strict=False):
+        text, pairs = story.text[: 50 * context], (settings.prompts or {}, wording)  # no need to count more
+        prompts, own = ({name: make_prompt(tokenizer, pair[name], text) for name in pair} for pair in pairs)
+        longest = max(len(prompt.ids) for prompt in [*prompts.values(), *own.values()])
+        copy = len(tokenizer.encode(text).ids) + len(story.starts) if settings.reply == "replay" else longest
+        if longest + copy > context or text != story.text:
+            size = f"with its prompt and its copy it takes at least {longest + copy} tokens"
+            raise InputError(f"{story.name} is too long: {size}, and the limit is {context}. Cut it up.")
+        words, source = pos_tags.tag_with_source(text, story.conllu, f"{story.name}.conllu")
+        prepared.append(Prepared(story, words, source, prompts, own, wording))
+    return prepared
+
+
+def make_prompt(tokenizer: Tokenizer, template: dict[str, str], story: str) -> Prompt:
+    def chat(text: str) -> tuple[str, Tokens]:
+        turns = {"system": template.get("system"), "user": template["user"].replace("{story}", text)}
+        return tokenizer.chat([{"role": role, "content": said} for role, said in turns.items() if said])
+
+    text, tokens = chat(story)
+    start = chat("\uffff")[0].find("\uffff")  # a short story might also occur in the instruction
+    if template.get("system", "").strip() not in text:
+        raise InputError("This model's chat template drops the system turn. Give --prompts without one.")
+    if start < 0 or not text.startswith(story, start):
+        raise InputError("This model's chat template alters the story. Choose another model.")
+    return Prompt(tokens.ids, anchors(text, tokens, start, len(story)))
+
+
+def anchors(text: str, tokens: Tokens, start: int, length: int) -> list[int | None]:
+    """A token such as "-known" is placed by its first letter or digit, any other by its first non-space."""
+    found: list[int | None] = []
+    for begin, end in tokens.offsets:
+        first = re.search(r"[^\W_]", text[begin:end]) or re.search(r"\S", text[begin:end])
+        at = begin + first.start() - start if first else -1
+        found.append(at if 0 <= at < length else None)
+    return found
+
+
+# The tests. Each is paired, segmentation against control: a positive t means more in segmentation.
+
+
+def run_tests(results: list[Result]) -> dict[str, Any]:
+    pairs = paired([result.arrays for result in results])
+    tests: dict[str, Any] = {"heads": {}, "layers": {}, "wilcoxon": {}}
+    for tag, (a, b) in pairs.items():
+        tests["heads"][tag] = t_test(a.mean(0).ravel(), b.mean(0).ravel(), "heads")  # Table 3
+        tests["layers"][tag] = t_test(a.mean((0, 2)), b.mean((0, 2)), "layers")  # Table 2, on Eq. 1
+        tests["wilcoxon"][tag] = list(map(signed_ranks, a.mean(2).T, b.mean(2).T))  # section 3.2
+    # A.5. Departure: paired like the others; the paper's t = 1.96 counts a story with AUX on one side.
+    means = np.array([[a.mean(), b.mean()] for a, b in pairs.values()]).reshape(-1, 2)
+    tests["overall"] = t_test(means[:, 0], means[:, 1], "tags")
+    tests["absent"] = [tag for tag in pos_tags.TAGS if tag not in pairs]
+
+    # Ours. Heads and layers of one model are not independent samples, and stories are. But a placebo
+    # passes that test too, so only wordings that vary with the story can support a claim.
+    tests["stories"] = across_stories([[result.arrays] for result in results])
+    groups = by_wording(results)
+    tests["wordings"] = across_stories([[result.own for result in group] for group in groups])
+    tests["no_claim"] = objection(results, groups)
+    found = {tag: test["t"] for tag, test in tests["wordings"].items() if test.get("holm", 1) < ALPHA}
+    tests["claims"] = {tag: "more" if t > 0 else "less" for tag, t in found.items() if not tests["no_claim"]}
+    return tests
+
+
+def paired(stories: list[Arrays]) -> dict[str, tuple[Array, Array]]:
+    """For each tag, both conditions as [N, L, H], over the stories that have it in both."""
+    pairs = {}
+    for tag in sorted({tag for story in stories for tag in story["control"]}):
+        if having := [story for story in stories if all(tag in story[name] for name in CONDITIONS)]:
+            a, b = (np.stack([story[name][tag] for story in having]) for name in CONDITIONS)
+            pairs[tag] = a, b
+    return pairs
+
+
+def across_stories(groups: list[list[Arrays]]) -> dict[str, dict[str, Any]]:
+    """A t-test for each tag on Eq. 3, its mean over layers and heads. A group of stories counts as one."""
+    means, tests = list(map(paired, groups)), {}
+    for tag in sorted({tag for group in means for tag in group}):
+        a, b = np.array([[side.mean() for side in group[tag]] for group in means if tag in group]).T
+        tests[tag] = t_test(a, b, "stories") | {"n": len(a), "segmentation": a.mean(), "control": b.mean()}
+    defined = [test for test in tests.values() if test["p"] is not None]
+    for test, corrected in zip(defined, stats.holm([test["p"] for test in defined]), strict=True):
+        test["holm"] = corrected
+    return tests
+
+
+def by_wording(results: list[Result]) -> list[list[Result]]:
+    """Stories that share the wording of either condition are one group."""
+    groups: list[list[Result]] = []
+    for result in (result for result in results if result.own):
+        ours = result.details["wording"].items()
+        shared = [g for g in groups if any(r.details["wording"][c] == text for r in g for c, text in ours)]
+        groups = [group for group in groups if not any(group is other for other in shared)]
+        groups.append([other for group in shared for other in group] + [result])
+    return groups
+
+
+def objection(results: list[Result], groups: list[list[Result]]) -> str | None:
+    """Why these results could not support a claim, whatever their p-values."""
+    if len(results) == 1:
+        return "One story supports no claim about stories in general. Probe several, such as the bundled six."
+    if len(groups) < 2:
+        return "One pair of prompts supports no claim: any two wordings move attention, alike in every story."
+    wordings = [group[0].details["wording"] for group in groups]
+    a, b = (np.mean([len(" ".join(pair[c].values()).split()) for pair in wordings]) for c in CONDITIONS)
+    if abs(a - b) > max(a, b) / 10:
+        return f"Wordings of {a:.0f} and {b:.0f} words on average support no claim: length moves attention."
+    return None
+
+
+def t_test(a: Any, b: Any, unit: str) -> dict[str, Any]:
+    try:
+        t = stats.ttest_rel(a, b)
+    except stats.Undefined as why:
+        return {"t": None, "df": None, "p": None, "undefined": f"too few {unit}" if len(a) < 2 else str(why)}
+    return {"t": t.statistic, "df": t.df, "p": t.pvalue, "effect": t.effect, "low": t.low, "high": t.high}
+
+
+def signed_ranks(a: Any, b: Any) -> dict[str, Any]:
+    if len(a) < 2:
+        return {"w": None, "p": None, "n": len(a), "undefined": "too few stories"}
+    try:
+        test = stats.wilcoxon(a, b)
+    except stats.Undefined as reason:
+        return {"w": None, "p": None, "n": 0, "undefined": str(reason)}
+    return {"w": test.statistic, "p": test.pvalue, "n": test.n}

@@ -1,18 +1,15 @@
-"""What a probe is given: the stories, the study's two prompts, and the settings."""
+"""What the study is given: its two prompts, twelve other pairs of wordings, and the settings."""
 
-import json
-import unicodedata
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from eventlens import files, sentences
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEGMENT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # it agrees better with readers
 STRENGTH = 0.5  # the least for a boundary, in standard deviations; docs/results.md says how it was chosen
-CONDITIONS = {"seg": "segmentation", "noseg": "control"}  # the study's folder names, and ours
+CONDITIONS = ("segmentation", "control")
+Pair = dict[str, dict[str, str]]  # condition -> "user", and "system" if it has one
 
 # Section 2.3 of the study, word for word.
-PROMPTS = {
+PROMPTS: Pair = {
     "segmentation": {
         "system": "You are a person listening to a continuous story, "
         "which can be divided into distinct events.",
@@ -28,6 +25,41 @@ PROMPTS = {
     },
 }
 
+# Ours, model-written. Any change of wording moves attention a little, alike in every story. So each story
+# gets a pair of its own, a line from each list, and a test across stories is also one across wordings.
+SEGMENTING = [
+    "Copy this story exactly, and begin a new line each time a new event starts.",
+    "Below is a tale. Write it out again, breaking the line wherever one episode gives way to the next.",
+    "Retype the text with each of its events on a separate line.",
+    "Your job is to split a narrative into events. Keep all its words and put a line break between events.",
+    "Where does one scene end and another begin? Repeat the passage with a new line at those places.",
+    "Please reproduce what follows, divided into its separate happenings, one to a line.",
+    "Read the account, notice when the situation changes, and transcribe it with a break at every change.",
+    "I need this narrative cut into events. Give it back unchanged, one event per line.",
+    "Mark the event boundaries by line breaks as you copy.",
+    "A story is a chain of events. Type the next one verbatim and end the line when an event ends.",
+    "Segment the piece below into meaningful units of action, keeping its words, each on its own line.",
+    "Write out the same words, moving to a fresh line whenever something new starts to happen.",
+]
+NEUTRAL = [
+    "Here is a piece of prose, which I want you to write out in full.",
+    "Make a faithful duplicate of the passage. It is for our records, so take care over the spelling.",
+    "Type up the following for me, just as the author wrote it.",
+    "You help in a library. One of the pages is worn, and we need a clean copy of its text.",
+    "Can you repeat a story without any mistakes? Try it with this one, and add no remarks.",
+    "Kindly transcribe the material underneath, leaving all names and numbers as they are.",
+    "A friend has lost her copy of this tale and asked for another, so set down the same words again.",
+    "This is a typing exercise. Work at a steady pace and reproduce the whole text accurately.",
+    "Give me back the narrative below, with nothing left out.",
+    "Accuracy matters more than speed. Read the next few sentences and then say them again verbatim.",
+    "Our printer needs a second version of the manuscript, identical to the first, so please write one.",
+    "Echo the account that follows from its first word to its last, in the original English.",
+]
+WORDINGS: list[Pair] = [
+    {"segmentation": {"user": a + "\n\n{story}"}, "control": {"user": b + "\n\n{story}"}}
+    for a, b in zip(SEGMENTING, NEUTRAL, strict=True)
+]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -38,45 +70,13 @@ class Settings:
     temperature: float = 0.0
     seed: int = 0
     strength: float = STRENGTH
-    prompts: dict[str, dict[str, str]] = field(default_factory=lambda: PROMPTS)
+    prompts: Pair | None = field(default_factory=lambda: PROMPTS)  # the pair that every story gets
+    wordings: list[Pair] = field(default_factory=lambda: WORDINGS)  # and those that are dealt out
 
 
 @dataclass(frozen=True)
 class Story:
     name: str
-    text: str
+    text: str  # on one line. Departure: the study keeps paragraph breaks, which give its events away
+    starts: list[int]  # the first word of each sentence but the first
     conllu: str | None = None  # tags to use in place of ours
-
-
-def read_stories(paths: list[Path]) -> list[Story]:
-    stories: dict[str, Story] = {}
-    for path in files.text_files(paths or [files.SAMPLES / "stories"]):
-        # Departure: the study keeps paragraph breaks, which give its events away.
-        text, conllu = sentences.collapse(files.read_text(path)), path.with_suffix(".conllu")
-        story = Story(path.stem, text, files.read_text(conllu) if conllu.is_file() else None)
-        if story.name.casefold() in stories:
-            raise ValueError(f"Two stories are called {story.name}. Rename one: results are saved by name.")
-        if twin := next((other for other in stories.values() if other.text == text), None):
-            raise ValueError(f"{path} is the same story as {twin.name}. Leave one out: it would count twice.")
-        stories[story.name.casefold()] = story
-    return list(stories.values())
-
-
-def read_prompts(path: Path) -> dict[str, dict[str, str]]:
-    shape = 'Write {"segmentation": {"system": "...", "user": "... {story} ..."}, "control": {...}}.'
-    text = files.read_text(path)
-    try:
-        given = json.loads(text)
-        prompts = {
-            name: {"system": given[name].get("system", ""), "user": given[name]["user"]} for name in PROMPTS
-        }
-        prompts = {
-            name: {k: unicodedata.normalize("NFC", v) for k, v in p.items()} for name, p in prompts.items()
-        }
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: broken JSON ({error.msg}). {shape}") from None
-    except (KeyError, TypeError, AttributeError):
-        raise ValueError(f"{path} does not hold the two prompts. {shape}") from None
-    if any(prompt["user"].count("{story}") != 1 for prompt in prompts.values()):
-        raise ValueError(f"{path}: each user prompt must hold {{story}} exactly once.")
-    return prompts

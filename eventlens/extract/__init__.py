@@ -1,1 +1,0 @@
-"""The command behind scprg.py: training, scoring, prediction and reports."""

@@ -1,1 +1,0 @@
-"""The command behind llama.py: the attention study, segmentation and generation."""
