@@ -114,10 +114,8 @@ def from_rams(record: dict[str, Any]) -> Document:
     if len(record["evt_triggers"]) != 1:
         raise InputError("the RAMS format has exactly one trigger in evt_triggers")
     start, last, types = record["evt_triggers"][0]
-    arguments = tuple(
-        Argument(span_of(span[0], span[1] + 1, len(words)), role_of(role))
-        for _, span, role in record.get("gold_evt_links") or []
-    )
+    links = record.get("gold_evt_links") or []
+    arguments = tuple(Argument(span_of(a, b + 1, len(words)), role_of(role)) for _, (a, b), role in links)
     if not isinstance(types[0], list):
         raise InputError('a trigger is written [start, end, [["type", 1.0]]]')
     event = Event(key, name_of(types[0][0]), span_of(start, last + 1, len(words)), arguments)

@@ -6,4 +6,4 @@ class InputError(ValueError):
 
 
 class Unreadable(InputError):
-    """A text is not English, or lacks the trigger. Among several, it is left out."""
+    """A text is not English prose, or lacks the trigger. Among several, it is left out."""

@@ -36,7 +36,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     raw = path.read_bytes()
     for start, kind in NOT_TEXT.items():
         if raw.startswith(start):
-            raise InputError(f"{path} is {kind} file. Save it as plain text.")
+            raise InputError(f"{path} is {kind} file. Save or unpack it as plain text.")
     found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS, compat_names=False)
     encoding, text = found["encoding"] or "utf-8", "\0"
     with suppress(UnicodeError):

@@ -11,20 +11,24 @@ import pos_tags
 from eventlens import Unreadable
 
 OPENERS, CLOSERS, STOPS = "\"'“‘«([", "\"'”’»)]*_", (".", "!", "?", "…")
-TITLES = "Mr Mrs Ms Dr Prof Mt Ft Gen Lt Col Maj Capt Sgt Cpl Det Adm Gov Sen Rep Rev Pres Supt Insp vs"
+TITLES = "Mr Mrs Ms Dr Prof Mt Ft Gen Lt Col Maj Capt Sgt Cpl Det Adm Gov Sen Rep Rev Pres Supt Insp vs v"
+TITLES += " Cllr Fr Brig Pvt Hon Messrs MR MRS MS DR"
 BEFORE_NUMBER = "No Jan Feb Mar Apr Aug Sep Sept Oct Nov Dec"
 # An initial, "U.S." or "p.m." ends a sentence only before a word that names seldom go on with.
 INITIALS = re.compile(r"[A-HJ-Z]|(\w\.)+\w|St|Inc|Co|Corp|Ltd|Jr|Sr|etc")
-STARTERS = "The A An He She It They We I You But And In On At By This That There Then When After"
+STARTERS = (
+    "The A An He She It They We I You But And In On At By This That There Then When After His Her Their"
+)
+UNFINISHED = "the a an of and or in on at to by for from with"  # a line that ends so runs on
+FOREIGN = "le la les des un une el los una del de en der das und hat ein il di che não het een"
 MARKER = re.compile(r"((#{1,6}|[-*+–]|\d{1,2}[.)])[ \t]|[•◦▪‣●])[ \t]*(?=\S)")  # of a heading or a list item
 # What stands in the text -> what it means, in order. A hyphen at a line's end has its own method below.
 REPAIRS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\r\n?|[\x0b\x0c\x85\u2028\u2029]": "\n",
-    r"\u00ad([ \t]*\n\s*)?": "",  # soft hyphens
+    r"\u00ad([ \t]*\n\s*)?|\x1b\[[\d;]*m": "",  # soft hyphens, and a terminal's colours
     r"[\u200b-\u200f\u2060\ufeff]": " ",
     r"[\ufb00-\ufb06]": lambda match: unicodedata.normalize("NFKC", match[0]),  # ligatures
     r".[\u0300-\u036f]+": lambda match: unicodedata.normalize("NFC", match[0]),  # accents
-    r"(?m)^WEBVTT.*|^(\d+\n)?[\d:]+[.,]\d+ --> .*": "",  # the times of subtitles
     r"\[(\^?\d{1,3}([-–,] ?\d{1,3})*|citation needed)\]|(?<=[.,;!?”\"])[¹²³⁰⁴-⁹]+": "",  # footnote marks
     r"!?\[(?=[^][]*\]\([^\s()]+\))|\]\([^\s()]+\)": "",  # Markdown's links
     r"(?m)^[ \t]*([-=*_][ \t]*){3,}$|^(> ?)+": "",  # its rules and quotations
@@ -41,7 +45,7 @@ class Clean:
         self.begin, self.end = array("i", range(len(given))), array("i", range(1, len(given) + 1))
         for pattern, meaning in REPAIRS.items():
             self.replace(pattern, meaning)
-        self.replace(r"(?<=\w)-[ \t]*\n\s*(?=\w)(?!(and|or|to)\s)", self.hyphen)  # not "pre- and post-"
+        self.replace(r"(?<=\w)-[ \t]*\n\s*(?=\w)", self.hyphen)
         after_blank = self.end_lines()
         self.replace(r"^\s+|(?<!\s)\s+$", "")
         self.replace(r"\s{2,}|[^\S ]", " ")
@@ -79,11 +83,13 @@ class Clean:
         left = re.findall(r"\w+", self.text[max(0, match.start() - 40) : match.start()])[-1]
         right = re.findall(r"\w+", self.text[match.end() : match.end() + 40])[0]
         known = pos_tags.load_table("tagger")["usual"]  # about 20,000 words, in lower case
-        if match[0].count("\n") > 1 and right.istitle():  # speech that is cut off at a paragraph's end
+        if (left + right).lower() in known:
+            return ""
+        cut_off = match[0].count("\n") > 1 and right.istitle()  # speech, at a paragraph's end
+        if cut_off or re.compile(r"(and|or|to)\s").match(self.text, match.end()):  # "pre- and post-war"
             return match[0]
         two_words = right in known and (left.lower() in known or len(left) > 4 and len(right) == 2)
-        one_word = (left + right).lower() in known or (left.isalpha() and right.islower() and not two_words)
-        return "" if one_word else "-"
+        return "" if left.isalpha() and right.islower() and not two_words else "-"
 
     def end_lines(self) -> dict[int, bool]:
         """Give headlines, list items and utterances a full stop, and take their markers off.
@@ -93,7 +99,8 @@ class Clean:
         lines = list(re.finditer(r"\S(?:.*\S)?", self.text))
         breaks = [(a, b, self.text.count("\n", a.end(), b.start()) > 1) for a, b in pairwise(lines)]
         single, double = ([(a[0], b[0]) for a, b, blank in breaks if blank == kind] for kind in (False, True))
-        width = wrap_width(single) or page_width(single), wrap_width(double)
+        prose = 20 * len(re.findall("[.!?]", self.text)) > len(lines)  # a transcript has next to no stops
+        width = (wrap_width(single) or page_width(single), wrap_width(double)) if prose else (0, 0)
         ended, found = [], {}
         for line, after, blank in breaks:
             # A line was wrapped if it is of the usual length, so that the next word would not have fitted.
@@ -116,8 +123,9 @@ def is_stopped(line: str, others: str = ":") -> bool:
 
 
 def runs_on(line: str, following: str) -> bool:
-    unfinished = line.split()[-1].rstrip(".") in ["the", "a", "an", "of", "and", "or", *TITLES.split()]
-    return unfinished or line.endswith(",") or following.lstrip(OPENERS)[:1].islower()
+    last = line.split()[-1]
+    lower = following.lstrip(OPENERS)[:1].islower() and not re.match(r"by [A-Z][^.]{,50}$|.[A-Z]", following)
+    return lower or last.endswith(",") or last in UNFINISHED.split() or last.rstrip(".") in TITLES.split()
 
 
 def wrap_width(breaks: list[tuple[str, str]]) -> float:
@@ -129,18 +137,20 @@ def wrap_width(breaks: list[tuple[str, str]]) -> float:
 
 def page_width(breaks: list[tuple[str, str]]) -> int:
     """A short text may happen to break only before names. Its longest line still has a page's width."""
-    longest = max((len(line) for pair in breaks for line in pair), default=0)
-    return longest if 55 < longest <= 100 and len(breaks) < 4 and is_stopped(breaks[-1][1]) else 0
+    longest, last = max((len(line) for line, _ in breaks), default=0), breaks[-1][1] if breaks else ""
+    return longest if max(55, len(last)) < longest <= 100 and len(breaks) < 4 and is_stopped(last) else 0
 
 
-def check_english(text: str, name: str = "The text") -> None:
-    """Refuse text that is mostly in another script, or has few English words outside its names."""
-    letters = [letter for letter in text[:20_000] if letter.isalpha()]
-    words = [word for word in re.findall(r"[^\W\d_]{3,}", text[:20_000]) if word.islower()]
-    foreign = sum(letter > "\u036f" for letter in letters) > len(letters) / 2
-    known = sum(word in pos_tags.load_table("tagger")["usual"] for word in words)
-    if foreign or (len(words) >= 4 and known < 0.4 * len(words)):
+def check_readable(text: str, name: str = "The text") -> None:
+    """Refuse subtitles, and text that is mostly in another script or has few English words but for names."""
+    words = re.findall(r"[^\W\d_]+", text[:20_000])
+    common, letters = [word for word in words if word.islower() and len(word) > 2], "".join(words)
+    unknown = sum(word not in pos_tags.load_table("tagger")["usual"] for word in common) > 0.6 * len(common)
+    enough = len(common) >= 10 or any(word.lower() in FOREIGN.split() for word in words)
+    if (unknown and enough) or sum(letter > "\u036f" for letter in letters) > len(letters) / 2:
         raise Unreadable(f"{name} does not seem to be English, and only English is read. Translate it first.")
+    if re.search(r"\d:\d\d[.,]\d+ --> ", text[:20_000]):
+        raise Unreadable(f"{name} holds subtitles. Save their words alone, without the numbers and times.")
 
 
 def collapse(text: str) -> str:

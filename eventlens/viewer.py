@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from eventlens import InputError, console, files
 
 MOST_TOKENS = 512
+TOO_LONG = f"The text has {{:,}} tokens, and the limit is {MOST_TOKENS}. Shorten it."
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -29,8 +30,9 @@ class View:
 
 def view(tokens: Sequence[str], weights: ArrayLike, title: str = "Attention") -> View:
     """`weights` is [layer, head, query, key], each from 0 to 1."""
-    check(n := len(tokens))
-    array = np.asarray(weights)
+    array, n = np.asarray(weights), len(tokens)
+    if n > MOST_TOKENS:
+        raise InputError(TOO_LONG.format(n))
     if array.shape[2:] != (n, n) or not array.size or not 0 <= array.min() <= array.max() <= 1.01:
         raise InputError(f"Give weights from 0 to 1 as [layers, heads, {n}, {n}]. These are {array.shape}.")
     # A byte for each weight keeps the page small, and the square root keeps small weights apart.
@@ -39,16 +41,12 @@ def view(tokens: Sequence[str], weights: ArrayLike, title: str = "Attention") ->
     return View(files.render("attention.html", title=title, tokens=[*tokens], shape=array.shape, data=packed))
 
 
-def check(tokens: int) -> None:
-    if tokens > MOST_TOKENS:
-        raise InputError(f"The text has {tokens:,} tokens, and the limit is {MOST_TOKENS}. Shorten it.")
-
-
 def command(args: argparse.Namespace, count: int, look: Callable[[], tuple[list[str], Any]]) -> None:
     """--attention for a text of `count` tokens. `look` loads the model and runs it."""
     if not args.attention.strip():
         raise InputError("The text is empty. Write it after --attention.")
-    check(count)
+    if count > MOST_TOKENS:
+        raise InputError(TOO_LONG.format(count))
     page = (args.out or files.unused(Path("probes/attention"))) / "attention.html"
     files.writable(page.parent, page.name)
     tokens, weights = look()

@@ -97,9 +97,7 @@ def _shape(word: str) -> str:
 def train(documents: list[Document]) -> Table:
     """After each mistake, move the word's features towards the right tag and away from the wrong one."""
     table = _count_words(documents)
-    passages = [
-        d[start : start + PASSAGE_WORDS] for d in documents for start in range(0, len(d), PASSAGE_WORDS)
-    ]
+    passages = [d[at : at + PASSAGE_WORDS] for d in documents for at in range(0, len(d), PASSAGE_WORDS)]
     # The mean of the weights over all steps generalises better than the last ones. A change made at step s
     # is missing from the first s steps, so mean = last - sum(s * change) / steps.
     missing: Counter[tuple[str, str]] = Counter()

@@ -157,9 +157,15 @@ def marked(text):
             "I woke. | then it rained. | so I waited. | it stopped.",
         ),
         (
-            "1\n00:00:01,000 --> 00:00:02,000\nEd ran\nand fell.\n\n2\n00:00:03,000 --> 00:00:04,000\nOh.",
-            "Ed ran and fell. | Oh.",
+            "Man held\n\nby Jo Ash\n\neBay sued him.\n\nHe left.",
+            "Man held. | by Jo Ash. | eBay sued him. | He left.",
         ),
+        (
+            "We got up\nand made tea\nMy aunt rang\nand she came\nWe ate",
+            "We got up and made tea. | My aunt rang and she came. | We ate.",
+        ),
+        ("The may-\nor went in-\nto town on\nMonday.", "The mayor went into town on Monday."),
+        ("Cllr. Li left at 5 p.m. His wife stayed.", "Cllr. Li left at 5 p.m. | His wife stayed."),
         ("We saw Dr.\nLi there.", "We saw Dr. Li there."),
     ],
 )
@@ -189,6 +195,7 @@ def test_every_mended_word_knows_its_place(text):
     "text",
     [
         "他早上起床。他去上学。",
+        "La policía detuvo a Ana Reyes en Dover.",
         "Полиция задержала двух человек.",
         "La police a arrêté deux hommes mardi soir après une attaque dans le centre de la ville.",
         "Die Polizei hat am Dienstag zwei Männer festgenommen, nachdem eine Bombe explodiert war.",
@@ -200,3 +207,9 @@ def test_other_languages_are_named_as_the_cause(llama_py, scprg_py, story, text)
     assert "only English" in llama_py.refuses("--probe", story)
     assert "only English" in llama_py.refuses("--segment", story)
     assert "only English" in scprg_py.refuses("--checkpoint", ROOT / "tests/stored/run", "--predict", story)
+
+
+def test_subtitles_are_named_and_rare_english_words_pass(llama_py, story):
+    story.write_text("1\n00:00:01,000 --> 00:00:02,000\nEd ran.")
+    assert "subtitles" in llama_py.refuses("--segment", story)
+    assert sentences.check_readable("Doctors diagnosed idiopathic thrombocytopenic purpura.") is None

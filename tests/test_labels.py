@@ -93,7 +93,7 @@ def test_brat_and_doccano_give_the_same_document(newline):
     lines = [f"T{i}\tThing {a} {b}\t{record['text'][a:b]}" for i, a, b in spans]
     Path("a.txt").write_bytes(record["text"].encode())
     Path("a.ann").write_text(
-        "\n".join([*lines, "E1\t*Sale:T1 Seller:T0 Price2:T2 Goods:T3", "A1\tSure E1"]), "utf-8"
+        "\n".join([*lines, "E1\t*Sale:T1 Seller:T0 Price:T2 Goods:T3", "A1\tSure E1"]), "utf-8"
     )
     Path("b.txt").write_text("Nothing happened.")
     Path("b.ann").touch()
@@ -157,8 +157,40 @@ def test_what_lowers_the_score_is_said_and_still_counted(scprg_py, encoder):
         assert scprg_py.err.count(said) == 1
 
 
-def test_relations_drawn_backwards_are_refused():
-    record = doccano(0, "{Al|Seller} {sold|*Sale} {it|Goods}")
-    record["relations"] = [r | {"from_id": r["to_id"], "to_id": r["from_id"]} for r in record["relations"]]
-    with pytest.raises(ValueError, match="point at the triggers"):
-        labels.parse(json.dumps(record), "f")
+@pytest.mark.parametrize("turned", [1, 8])
+def test_relations_drawn_backwards_are_refused(turned):
+    records = [doccano(key, f"{{Al|Thing}} {{gave|*Type{key % 2}}} {{it|Thing}}") for key in range(8)]
+    for relation in (relation for record in records[:turned] for relation in record["relations"]):
+        relation["from_id"], relation["to_id"] = relation["to_id"], relation["from_id"]
+    with pytest.raises(ValueError, match="from Thing seem to point at the triggers"):
+        labels.parse(json.dumps(records), "f")
+
+
+def test_triggers_may_share_an_argument_and_a_label_in_no_relation_is_named(capsys):
+    records = [doccano(0, "{Al|Thing} was {held|*Hold} and {tried|*Try}."), doccano(1, "A {blast|Blast}.")]
+    assert [len(d.events) for d in labels.parse(json.dumps(records), "f")] == [2, 0]
+    assert "in no relation: ['Blast']" in capsys.readouterr().err
+
+
+def test_brats_numbered_roles():
+    Path("a.txt").write_text("Al met Bo, Cy")
+    spans = "T1\tX 0 2\tAl\nT2\tMeet 3 6\tmet\nT3\tX 7 9\tBo\nT4\tX 11 13\tCy\n"
+    Path("a.ann").write_text(spans + "E1\tMeet:T2 Arg0:T1 Guest:T3 Guest2:T4")
+    assert [a.role for a in labels.from_brat(Path("a.txt")).events[0].arguments] == ["Arg0", "Guest", "Guest"]
+
+
+def test_splits_by_other_names_and_a_lone_file():
+    for name in (
+        "a/train.jsonl",
+        "a/train_old.jsonl",
+        "a/dev_set.jsonl",
+        "a/test.oneie.json",
+        "b/admin.jsonl",
+    ):
+        write_lines(Path(name), [oneie(f"{name}{i}", LONG) for i in range(5)])
+    assert [Corpus("a").file(split).name for split in ("train", "dev", "test")] == [
+        "train.jsonl",
+        "dev_set.jsonl",
+        "test.oneie.json",
+    ]
+    assert len(Corpus("b").train) == 4

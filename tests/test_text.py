@@ -102,6 +102,7 @@ def test_text_as_it_is_copied_from_a_page(format):
     clean = split("A passer-by saw the attack. Police came.", format).document
     assert split("A passer-\r\nby saw the attack.\u200b Police came.", format).document == clean
     assert split("A passer-by saw the attack.Police came.", format).document == clean
+    assert split("“Al’s”", format).document == split('"Al\'s"', format).document
     assert clean.sentence[-4:] == [0, 1, 1, 1]
 
 

@@ -204,6 +204,13 @@ def test_a_run_without_its_weights_is_trained_again(scprg_py, small, damage):
     torch.testing.assert_close(weights(folder), before)
 
 
+def test_a_lost_report_is_written_again_without_training(scprg_py, small):
+    first = scprg_py(*small, "--epochs", 1, "--out", "run")
+    Path("run/report.html").unlink()
+    assert scprg_py(*small, "--epochs", 1, "--out", "run") == first and "epochs of" not in scprg_py.err
+    assert Path("run/report.html").is_file()
+
+
 def test_sorting_the_keys_of_a_runs_files_changes_nothing(scprg_py, sample_run):
     text = ["--text", "Police arrested Al. Bo died. The firm hired Cy."]
     for path in shutil.copytree(sample_run, Path("sorted")).glob("*.json"):

@@ -75,8 +75,7 @@ def train(args: argparse.Namespace) -> None:
     on = hardware.for_command(args.device, args.dtype, few_kernels=True)
     metrics, folder = run.run(corpus, args.preset, changes, args.out, on)
     name, split = list(corpus.held_out.items())[-1]
-    path = folder / f"{name}.predictions.jsonl"
-    found = score.read_predictions(path, split) if path.is_file() else {}
+    found = score.read_predictions(folder / f"{name}.predictions.jsonl", split)
     console.note(f"The run, with its report.html, is in {folder}.")
     shown = show_scores(metrics, []) + files.render("example.txt", split=split, found=found, name=corpus.name)
     console.show(metrics | {"folder": str(folder)}, shown.strip(), args.json)

@@ -4,14 +4,14 @@ import gzip
 import http.client
 import os
 import random
+import re
 import socket
-import sys
 import tarfile
 import tempfile
 import urllib.request
 import zlib
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from eventlens import InputError, console, files
 from eventlens.extract.labels import MAX_BYTES, SUFFIXES, read_documents
 
 HEADS, ONTOLOGY = "heads.json", "event_role_multiplicities.txt"
-SPLITS = {"train": ["train"], "dev": ["dev", "val", "valid", "validation"], "test": ["test"]}
+SPLITS = {"train": ["train"], "dev": ["dev", "devel", "val", "valid", "validation"], "test": ["test"]}
 ADDRESS = {
     "rams": "https://nlp.jhu.edu/rams/",
     "wikievents": "https://gen-arg-data.s3.us-east-2.amazonaws.com/wikievents/data/",
@@ -52,6 +52,7 @@ class Split:
 class Corpus:
     def __init__(self, dataset: str, given: Path | None = None, limit: int | None = None) -> None:
         self.name, self.limit = dataset.lower(), limit
+        self.read = lru_cache(1)(lambda path: list(read_documents(path)))  # one file may be two splits
         if self.name in DOWNLOADS:
             self.path = locate(given or published(self.name), self.name)
         elif given:
@@ -75,7 +76,7 @@ class Corpus:
         path = self.file("train" if divided else split)
         if path is None:
             raise FileNotFoundError(f"{self.path} has no {split}.jsonl. See docs/data.md.")
-        documents, kept, room = list(read_documents(path)), [], self.limit or sys.maxsize
+        documents, kept, room = self.read(path), [], self.limit or 2**62
         if divided:
             sources = sorted({d.source or d.key for d in documents})
             dev = set(random.Random(0).sample(sources, (len(sources) + 3) // 5))
@@ -122,7 +123,7 @@ class Corpus:
         shared = [d for d in held_out if tuple(d.words) in texts]
         copied = any(len(d.words) > 50 or (d.key, *d.words) in named for d in shared)
         count = f"{len(shared)} of the {len(held_out)} {name} documents are also in train"
-        if (copied or len(shared) == len(held_out)) and self.name not in DOWNLOADS:
+        if (copied or len(shared) == len(held_out)) and self.file(name) and self.name not in DOWNLOADS:
             raise InputError(f"{count}, such as {shared[0].key}. Keep each in one split.")
         if shared:
             console.note(f"{count}, word for word. They are left out of training.")
@@ -178,13 +179,14 @@ def read_heads(path: Path) -> dict[str, list[int]]:
 def split_file(folder: Path, split: str, coref: bool = False) -> Path | None:
     """A split's file, or its folder of brat's. WikiEvents' coreference files have the same names."""
     found = []
-    for path in (path for path in folder.glob("*") if path.name.lower().split(".")[0] in SPLITS[split]):
+    for path in (p for p in folder.glob("*") if re.split("[._-]", p.name.lower())[0] in SPLITS[split]):
         if path.is_file() and path.suffix.lower() in SUFFIXES:
             with path.open("rb") as file:
                 is_coref = folder.name == "coref" or b'"clusters"' in file.read(200)
             found += [path] if is_coref == coref else []
         elif any(path.glob("*.ann")) and not coref:
             found.append(path)
+    found = [path for path in found if path.stem.lower() == split] or found  # before train.oneie.json
     if len(found) > 1:
         raise InputError(f"{folder} holds both {found[0].name} and {found[1].name}. Keep one of them there.")
     return found[0] if found else None
@@ -200,8 +202,8 @@ def locate(path: Path, name: str) -> Path:
     for folder in [path, path / name, path / "data", *sorted(path.glob("*/data")), *alone]:
         if any(path.glob("*.ann")) or any(split_file(folder, split) for split in SPLITS):
             return folder
-    for archive in sorted(path.glob("RAMS*.tar*"), reverse=True):
-        return locate(archive, name)
+    for file in [*sorted(path.glob("RAMS*.tar*"), reverse=True), *filter(Path.is_file, alone)]:
+        return locate(file, name)
     raise FileNotFoundError(f"{path} holds no train, dev or test file, and no .ann files. See docs/data.md.")
 
 

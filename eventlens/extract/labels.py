@@ -2,6 +2,7 @@
 
 import bisect
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import data
 from data import Argument, Document, Event, Span
-from eventlens import InputError, files
+from eventlens import InputError, console, files
 from eventlens.extract.text import split
 
 MAX_BYTES = 2**29  # of one file; the largest official one has about a fortieth of this
@@ -61,17 +62,19 @@ def from_offsets(key: str, text: str, events: list[Event]) -> Document:
 def from_doccano(text: str, name: str) -> Iterator[Document]:
     """A relation points from a trigger to an argument. Any label that one starts from is an event type."""
 
-    def ends(record: dict[str, Any]) -> list[tuple[str, str, str]]:
-        label = {entity["id"]: data.name_of(entity["label"]) for entity in record["entities"]}
-        if any(r[end] not in label for r in record["relations"] for end in ("from_id", "to_id")):
+    def ends(record: dict[str, Any]) -> list[tuple[str, bool, bool]]:
+        starts, stops = ({relation[end] for relation in record["relations"]} for end in ("from_id", "to_id"))
+        if not starts | stops <= {entity["id"] for entity in record["entities"]}:
             raise InputError("a relation points to a span that is not in entities")
-        return [(label[r["from_id"]], r["from_id"], r["to_id"]) for r in record["relations"]]
+        return [(data.name_of(e["label"]), e["id"] in starts, e["id"] in stops) for e in record["entities"]]
 
-    links = list(data.records(text, name, ends))
-    sources, targets = (sum(len({link[end] for link in each}) for each in links) for end in (1, 2))
-    if sources > 1.5 * targets:
-        raise InputError(f"{name}: the relations seem to point at the triggers. Draw them from each trigger.")
-    types, seen = {kind for each in links for kind, _, _ in each}, set[str]()
+    labelled, seen = [span for each in data.records(text, name, ends) for span in each], set[str]()
+    types, targets = (Counter(span[0] for span in labelled if span[end]) for end in (1, 2))
+    backwards = types.total() > 1.5 * targets.total() and len(types) < len(targets)
+    if odd := [kind for kind in types if backwards or targets[kind] > 3 * types[kind]]:
+        raise InputError(f"{name}: relations from {odd[0]} seem to point at the triggers. Turn them round.")
+    idle = sorted({label for label, _, _ in labelled} - {*types, *targets})
+    console.note(f"{name} has the event types {list(types)}. Passed over, being in no relation: {idle}.")
 
     def convert(record: dict[str, Any]) -> Document:
         spans, events = {e["id"]: (e["start_offset"], e["end_offset"]) for e in record["entities"]}, []
@@ -96,16 +99,17 @@ def from_brat(path: Path) -> Document:
     happened = re.findall(r"(?m)^(E\w+)\s+(\S+):(\S+)(.*)", content)
     spans = {name: (int(start), int(end)) for name, start, _, end, _ in marked}
     stated = {spans[name]: said for name, _, gaps, _, said in marked if said and not gaps}
-    if any(text[start:end] != said for (start, end), said in stated.items()) and b"\r\n" in path.read_bytes():
-        text = text.replace("\n", "\r\n")  # brat counts both characters
+    forms = [mark + text.replace("\n", end) for mark in ("", "\ufeff") for end in ("\n", "\r\n")]
+    text = next((form for form in forms if all(form[a:b] == said for (a, b), said in stated.items())), text)
     try:
         for (start, end), said in stated.items():
             data.check_text(text[start:end], said)
         spans |= {name: spans[trigger] for name, _, trigger, _ in happened}  # an event can be an argument
         events = []
         for _, kind, trigger, rest in happened:
-            links = re.findall(r"(\S+?)\d*:(\S+)", rest)  # a role's second filler is written Role2
-            arguments = tuple(Argument(spans[target], data.name_of(role)) for role, target in links)
+            links = re.findall(r"(\S+):(\S+)", rest)  # after Role, a second filler is written Role2
+            role = {k: bare if (bare := k.rstrip("0123456789")) in dict(links) else k for k, _ in links}
+            arguments = tuple(Argument(spans[target], data.name_of(role[key])) for key, target in links)
             events.append(Event("", data.name_of(kind), spans[trigger], arguments))
         return from_offsets(path.stem, text, events)
     except KeyError as name:

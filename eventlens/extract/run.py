@@ -50,7 +50,8 @@ def run(corpus: Corpus, preset: str, changes: Json, out: Path | None, on: Hardwa
                 break
             with suppress(filelock.Timeout), files.lock(folder).acquire(timeout=1):
                 if not differences(folder, request):  # another command may have come first
-                    return finished(folder) or train(corpus, recipe, request, folder, on), folder
+                    metrics = finished(folder) or train(corpus, recipe, request, folder, on)
+                    return conclude(corpus, metrics, folder, on), folder
             if tries == 0:
                 console.note(f"Waiting for another command that is working in {folder}.")
         if "code" in differing:
@@ -106,7 +107,7 @@ def train(corpus: Corpus, recipe: scprg.Recipe, request: Json, folder: Path, on:
     console.note(f"Labels out of reach: {reach}.")
     console.note(f"{recipe.model} ({where}): {recipe.epochs} epochs of {events:,} events -> {folder}")
     progress = fit(run, recipe, corpus, folder, on)
-    metrics: Json = {
+    return {
         "dataset": corpus.name,
         "train_events": events,
         "recipe": asdict(recipe),
@@ -116,6 +117,12 @@ def train(corpus: Corpus, recipe: scprg.Recipe, request: Json, folder: Path, on:
         "best_epoch": max(reversed(progress["history"]), key=merit)["epoch"],
     }
 
+
+def conclude(corpus: Corpus, metrics: Json, folder: Path, on: Hardware) -> Json:
+    """Score the best epoch and write the report, unless all of that is there."""
+    needed = ["metrics.json", "report.html", *(f"{name}.predictions.jsonl" for name in corpus.held_out)]
+    if all((folder / name).is_file() for name in needed):
+        return metrics
     run = store.load(folder, *on)  # scored exactly as users will load it
     for name, split in corpus.held_out.items():
         found = list(tqdm(run.model.predict(split.documents), name, len(split.events), leave=False))
@@ -127,7 +134,7 @@ def train(corpus: Corpus, recipe: scprg.Recipe, request: Json, folder: Path, on:
             metrics[name] |= score.score_events(complete, read)
     report.write(folder / "report.html", run.model, metrics, split, found)
     files.write_json(folder / "metrics.json", metrics)  # last: it marks the run as finished
-    checkpoint.unlink()
+    (folder / store.CHECKPOINT).unlink(missing_ok=True)
     return metrics
 
 
@@ -214,7 +221,7 @@ def tune(run: Run, dev: Split) -> tuple[dict[str, float], dict[str, float]]:
         return max(((t, score.f1(gold, kept[t])["f1"]) for t in choices), key=lambda pair: pair[1])
 
     thresholds, reached, model.threshold = {}, {}, min(choices)
-    gold = [score.argument_key(e, a) for _, e in dev.events for a in e.arguments]
+    gold = score.keys(score.items(dev))
     scored = [(score.argument_key(e, a), a.score) for e in model.predict(dev.documents) for a in e.arguments]
     thresholds["argument"], reached["dev_f1"] = best(gold, scored)
     if head := run.triggers:

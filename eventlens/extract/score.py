@@ -122,15 +122,11 @@ def difference(split: Split, ours: Predictions, other: Predictions, across: bool
 def score_events(gold: list[Document], found: list[Document]) -> dict[str, Any]:
     """With no trigger given: a trigger needs its span and type, and an argument needs those as well."""
 
-    def triggers(side: list[Document]) -> list[Hashable]:
-        return [trigger_key(d, e) for d in side for e in d.events]
+    def keys_of(side: list[Document]) -> tuple[list[Hashable], list[Hashable]]:
+        events = [(trigger_key(d, e), e.arguments) for d in side for e in d.events]
+        return [k for k, _ in events], [(k, a.span, a.role.casefold()) for k, of in events for a in of]
 
-    def arguments(side: list[Document]) -> list[Hashable]:
-        events = [(trigger_key(d, e), e) for d in side for e in d.events]
-        return [(trigger, a.span, a.role.casefold()) for trigger, event in events for a in event.arguments]
-
-    from_text = f1(arguments(gold), arguments(found))
-    return {"trigger": f1(triggers(gold), triggers(found)), "from_text": from_text}
+    return dict(zip(["trigger", "from_text"], map(f1, keys_of(gold), keys_of(found)), strict=True))
 
 
 def write_predictions(path: Path, events: Iterable[Event]) -> None:

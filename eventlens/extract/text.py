@@ -14,6 +14,7 @@ from eventlens import InputError, Unreadable, files, sentences
 
 WORD = re.compile(r"\w[\w\u0300-\u036f]*|[^\w\s]")  # WikiEvents splits at every mark: "U.S." is four words
 WHOLE = re.compile(r"\b([^\W\d]\.){2,}|\b\d+([.,:]\d+)+|\b[A-Z]['’][A-Z]\w+")  # but these are quoted whole
+STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 
 
 class Quote(NamedTuple):
@@ -75,7 +76,7 @@ def split(text: str, format: str) -> Reading:
     offsets = [clean.source(whole.get(a, (a, b))[0], max(b, whole.get(a, (a, b))[1])) for a, b in spans]
     breaks = [clean.word_at[word] for word in clean.starts]
     sentence = [bisect.bisect_right(breaks, start) for start, _ in spans]
-    words = words_of([clean.text[start:end] for start, end in spans])
+    words = words_of([clean.text[start:end].translate(STRAIGHT) for start, end in spans])
     return Reading(text, offsets, Document("text", format, words, sentence, []))
 
 
@@ -95,7 +96,7 @@ class Extractor:
         model, head, kind = self.model, self.run.triggers, None if event is None else self.event_type(event)
         reading = split(text, model.vocabulary.layout.format)
         document = reading.document
-        sentences.check_english(" ".join(document.words[:5000]))
+        sentences.check_readable(text)
         spans = [] if trigger is None else occurrences(document, trigger)
         if spans and len(model.vocabulary.types) == 1:
             [kind] = model.vocabulary.ontology
@@ -124,7 +125,7 @@ class Extractor:
 def occurrences(document: Document, trigger: str) -> list[Span]:
     """Where the trigger stands as whole words, in any letter case."""
     words, sought = document.words, split(trigger, document.format).document.words
-    folded, wanted = ([word.casefold().replace("’", "'") for word in side] for side in (words, sought))
+    folded, wanted = ([word.casefold() for word in side] for side in (words, sought))
     n = len(wanted)
     spans = [(i, i + n) for i in range(len(words)) if wanted and folded[i : i + n] == wanted]
     if not spans:

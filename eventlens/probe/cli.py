@@ -12,7 +12,7 @@ from tqdm import tqdm
 import data
 from eventlens import InputError, console, files, sentences, viewer
 from eventlens.console import number
-from eventlens.probe import experiment, folder, report, settings
+from eventlens.probe import experiment, folder, settings
 from eventlens.probe.settings import CONDITIONS, Settings, Story
 
 EXAMPLES = """examples:
@@ -71,7 +71,7 @@ def read_stories(paths: list[Path]) -> dict[Path, sentences.Clean]:
     stories: dict[Path, sentences.Clean] = {}
     for path in files.text_files(paths or [files.SAMPLES / "stories"]):
         story = sentences.Clean(files.read_text(path))
-        sentences.check_english(story.text, str(path))
+        sentences.check_readable(story.text, str(path))
         if not story.words:
             raise InputError(f"{path} holds no words.")
         for other in stories:
@@ -147,17 +147,17 @@ def probe(args: argparse.Namespace) -> None:
                 result.details |= {"key": keys[result.story], "settings": recorded, "code": code}
                 folder.save(out, result)
         results = [folder.load(out, name) for name in keys]
-        console.show(*report.publish(results, experiment.run_tests(results), out), args.json)
+        console.show(*folder.publish(results, experiment.run_tests(results), out), args.json)
 
 
 def analyse(args: argparse.Namespace) -> None:
     results = folder.load_all(args.analyse)
-    out = files.writable(args.out or Path("probes", f"{args.analyse.resolve().name}-analysis"))
-    if folder.stories(out) and not out.samefile(args.analyse):
-        raise InputError(f"{out} holds another probe. Name another folder with --out.")
+    out = files.writable(args.out or files.unused(Path("probes", f"{args.analyse.resolve().name}-analysis")))
+    if (folder.stories(out) or (out / "results.json").exists()) and not out.samefile(args.analyse):
+        raise InputError(f"{out} holds another probe or analysis. Name another folder with --out.")
     with files.lock(out):
         folder.check_ours(out)
-        console.show(*report.publish(results, experiment.run_tests(results), out), args.json)
+        console.show(*folder.publish(results, experiment.run_tests(results), out), args.json)
 
 
 def segment(args: argparse.Namespace) -> None:
