@@ -56,6 +56,9 @@ def main() -> None:
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", choices=[FULL, HALF], help="only the rows with both sides in it")
+    parser.add_argument(
+        "--events", type=int, choices=range(16, 801, 16), default=0, metavar="N", help="for SCPRG"
+    )
     study = Path(os.environ.get("EVENTLENS_DATA", "."), "attention_study/stories")
     stories = sorted(study.glob("*.txt")) or [files.SAMPLES / "stories/story.txt"]
     parser.add_argument("--story", nargs="+", default=stories, help="for the probe, whose rows are medians")
@@ -68,7 +71,10 @@ def main() -> None:
             continue
         compared, memory = ("growth", "growth") if work == "long-probe" else ("seconds", "peak")
         pairs = [
-            [measure(work, *how, args.device, str(story)) for how in [(side, dtype), (other, other_dtype)]]
+            [
+                measure(work, *how, args.device, str(story), str(args.events))
+                for how in [(side, dtype), (other, other_dtype)]
+            ]
             for story in args.story[: None if work == "probe" else 1]
         ]
         ours, theirs = sorted(pairs, key=lambda pair: pair[1][compared] / pair[0][compared])[len(pairs) // 2]

@@ -1,4 +1,4 @@
-"""One measurement in a process of its own: python -m benchmarks.jobs WORK SIDE DTYPE DEVICE STORY
+"""One measurement in a process of its own: python -m benchmarks.jobs WORK SIDE DTYPE DEVICE STORY EVENTS
 
 Each job loads its model, warms up, and returns the work to time, which gives how many units it did.
 """
@@ -25,13 +25,13 @@ Work = Callable[[], int]
 EVENTS = {"rams-predict": 128, "rams-train": 48, "wikievents-predict": 24}
 
 
-def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device) -> Work:
+def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device, events: int) -> Work:
     """Both sides start from the same words and labels, so each pays for its own tokenising."""
     corpus, training = Corpus(work.split("-")[0]), work.endswith("train")
     pairs = [
         (d, e) for d, e in corpus.split("train" if training else "test").events if e.type in corpus.ontology
     ]
-    count = EVENTS[work] * (1 if device.type == "cpu" else 6)
+    count = events or EVENTS[work] * (1 if device.type == "cpu" else 6)
     pairs = pairs[:: len(pairs) // count][:count]
     if side != "plain":
         recipe = replace(scprg.PRESETS["base"], model=BERT_BASE, context=300 if side == "whole" else None)
@@ -135,7 +135,7 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def main(work: str, side: str, precision: str, on: str, story: str) -> None:
+def main(work: str, side: str, precision: str, on: str, story: str, events: str) -> None:
     device, dtype, alone = torch.device(on), getattr(torch, precision), work.startswith(("bert", "llama"))
     if side in ("ours", "whole", "replay", "generate") and not alone:
         hardware.for_command(
@@ -144,7 +144,7 @@ def main(work: str, side: str, precision: str, on: str, story: str) -> None:
     if alone:
         job = torch.inference_mode()(model_alone(work, side, dtype, device))
     elif work in EVENTS:
-        job = extraction(work, side, dtype, device)
+        job = extraction(work, side, dtype, device, int(events))
     else:
         job = probe(
             side, dtype, device, files.SAMPLES / "stories/parcel.txt" if work == "long-probe" else Path(story)
