@@ -169,7 +169,7 @@ def test_relations_drawn_backwards_are_refused(turned):
 def test_triggers_may_share_an_argument_and_a_label_in_no_relation_is_named(capsys):
     records = [doccano(0, "{Al|Thing} was {held|*Hold} and {tried|*Try}."), doccano(1, "A {blast|Blast}.")]
     assert [len(d.events) for d in labels.parse(json.dumps(records), "f")] == [2, 0]
-    assert "in no relation: ['Blast']" in capsys.readouterr().err
+    assert "in no relation, left out: Blast." in capsys.readouterr().err
 
 
 def test_brats_numbered_roles():

@@ -73,8 +73,8 @@ def from_doccano(text: str, name: str) -> Iterator[Document]:
     backwards = types.total() > 1.5 * targets.total() and len(types) < len(targets)
     if odd := [kind for kind in types if backwards or targets[kind] > 3 * types[kind]]:
         raise InputError(f"{name}: relations from {odd[0]} seem to point at the triggers. Turn them round.")
-    idle = sorted({label for label, _, _ in labelled} - {*types, *targets})
-    console.note(f"{name} has the event types {list(types)}. Passed over, being in no relation: {idle}.")
+    idle = ", ".join(sorted({label for label, _, _ in labelled} - {*types, *targets})) or "none"
+    console.note(f"{name} has the event types {', '.join(types)}. Labels in no relation, left out: {idle}.")
 
     def convert(record: dict[str, Any]) -> Document:
         spans, events = {e["id"]: (e["start_offset"], e["end_offset"]) for e in record["entities"]}, []
