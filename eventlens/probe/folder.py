@@ -1,7 +1,6 @@
 """The probe folder: arrays as the study's, <story>_<seg|noseg>/<TAG>_attention_all.npy, and tables."""
 
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +18,23 @@ COLUMNS = ["n", "segmentation", "control", "low", "high", "t", "df", "p", "holm"
 
 def save(folder: Path, result: Result) -> None:
     """Write a story aside and move it in. The "seg" folder comes last, so a story that has one is whole."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        names = []
-        for short, condition in HALVES.items():
-            Path(scratch, short, "own" if result.own else "").mkdir(parents=True)
-            for inner, arrays in [("", result.arrays), ("own/", result.own)]:
-                for tag, array in arrays.get(condition, {}).items():
-                    names.append(name := f"{short}/{inner}{tag}{SUFFIX}")
-                    with files.replacing(Path(scratch, name)) as path:
-                        np.save(path, array)
-        stored = {"format": FORMAT, "arrays": names, **result.details}
-        files.write_json(Path(scratch, "seg", "story.json"), stored)
-        if old := [path for short in HALVES if (path := folder / f"{result.story}_{short}").exists()]:
-            kept = Path(tempfile.mkdtemp(dir=files.writable(folder / "replaced"), prefix=f"{result.story}-"))
-            for path in old:
-                path.rename(kept / path.name)
-            console.note(f"The earlier result for {result.story} is now in {kept}.")
-        for short in HALVES:
-            Path(scratch, short).rename(folder / f"{result.story}_{short}")
+    scratch, names = files.unused(folder / ".partial"), []
+    for short, condition in HALVES.items():
+        (scratch / short / ("own" if result.own else "")).mkdir(parents=True)
+        for inner, arrays in [("", result.arrays), ("own/", result.own)]:
+            for tag, array in arrays.get(condition, {}).items():
+                names.append(name := f"{short}/{inner}{tag}{SUFFIX}")
+                with files.replacing(scratch / name) as path:
+                    np.save(path, array)
+    files.write_json(scratch / "seg/story.json", {"format": FORMAT, "arrays": names, **result.details})
+    if old := [path for short in HALVES if (path := folder / f"{result.story}_{short}").exists()]:
+        kept = files.writable(files.unused(folder / "replaced" / result.story))
+        for path in old:
+            path.rename(kept / path.name)
+        console.note(f"The earlier result for {result.story} is now in {kept}.")
+    for short in HALVES:
+        (scratch / short).rename(folder / f"{result.story}_{short}")
+    scratch.rmdir()
 
 
 def stories(folder: Path) -> list[str]:
