@@ -19,7 +19,7 @@ from eventlens.extract.text import Extractor
 
 OURS = {"bert", "llama", "scprg", "data", "stats", "pos_tags", "eventlens"}
 LESSON = {f"eventlens/probe/{name}.py" for name in ("settings", "experiment", "segment")}
-UNDER_BOTH = {"pos_tags", "eventlens.InputError", "eventlens.sentences"}
+UNDER_BOTH = {"pos_tags", "eventlens.InputError", "eventlens.Unreadable", "eventlens.sentences"}
 SOURCE = [path for name in OURS for path in [*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py")]]
 
 
