@@ -1,9 +1,11 @@
 import importlib.util
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import hypothesis
@@ -23,6 +25,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (
     "Ann woke at 7. She didn’t eat. Later, at the café, Bo paid for 12 teas! They left. Night fell slowly."
 )
+STORED_TEXT = "Police arrested a man in Dover. A driver died in hospital. The club hired a coach."
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -167,6 +170,31 @@ def sample_run(tmp_path_factory):
         extract_cli.main(["--dataset", "sample", "--preset", "quick", "--epochs", "5", "--out", str(folder)])
         == 0
     )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory, encoder, chat_model):
+    """What the release of format 1 writes, on tiny models: run/, probe/, and events.json for STORED_TEXT."""
+    folder = tmp_path_factory.mktemp("stored")
+    archive = subprocess.run(["git", "archive", "3105e03"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone with commit 3105e03 in its history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder / "code", filter="data")
+
+    def old(script, *args):
+        done = python(folder / "code" / script, *args, "--device", "cpu", "--dtype", "float32", "--json")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    old("scprg.py", "--dataset", "sample", "--model", encoder, "--epochs", 15, "--out", folder / "run")
+    (folder / "events.json").write_bytes(
+        old("scprg.py", "--checkpoint", folder / "run", "--text", STORED_TEXT)
+    )
+    (folder / "a.txt").write_text("Ann woke. She ate. Bo sang. He left.")
+    (folder / "b.txt").write_text("Cy ran. He fell. Di came. She laughed.")
+    old("llama.py", "--probe", folder, "--model", chat_model, "--out", folder / "probe")
     return folder
 
 

@@ -99,21 +99,21 @@ def test_an_edit_is_run_beside_the_earlier_results_and_its_bug_shows(
     assert broken.returncode == 1 and b"Traceback" in broken.stderr and b"oops" in broken.stderr
 
 
-def test_the_python_api_changes_no_setting(monkeypatch):
+def test_the_python_api_changes_no_setting(monkeypatch, stored):
     monkeypatch.delattr("ctypes.CDLL")
     monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
     before = dict(os.environ)
-    assert Extractor(ROOT / "tests/stored/run")("Police arrested a man.") and dict(os.environ) == before
+    assert Extractor(stored / "run")("Police arrested a man.") and dict(os.environ) == before
 
 
-def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story):
+def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story, stored):
     llama_py("--probe", story, "--model", chat_model, "--out", "out")
     for script, *args in [
         ("scprg.py", "--help"),
         ("llama.py", "--help"),
         ("bert.py", "--help"),
         ("llama.py", "--analyse", "out"),
-        ("scprg.py", "--dataset", "sample", "--score", ROOT / "tests/stored/run/dev.predictions.jsonl"),
+        ("scprg.py", "--dataset", "sample", "--score", stored / "run/dev.predictions.jsonl"),
     ]:
         done = python("-X", "importtime", ROOT / script, *args)
         assert done.returncode == 0 and b" eventlens" in done.stderr and b" torch" not in done.stderr
@@ -240,12 +240,12 @@ def test_an_unusable_gpu_gives_its_cause(monkeypatch, capsys, cause):
         hardware.choose("cuda")
 
 
-def test_a_gpu_that_fills_up_is_not_blamed_on_the_run(scprg_py, monkeypatch):
+def test_a_gpu_that_fills_up_is_not_blamed_on_the_run(scprg_py, monkeypatch, stored):
     def full(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(torch.Tensor, "to", full)
-    assert "out of memory" in scprg_py.refuses("--checkpoint", ROOT / "tests/stored/run", "--text", "Hi")
+    assert "out of memory" in scprg_py.refuses("--checkpoint", stored / "run", "--text", "Hi")
 
 
 def test_bfloat16_only_where_the_processor_has_it(monkeypatch):

@@ -4,7 +4,7 @@ import textwrap
 import unicodedata
 
 import pytest
-from conftest import ROOT, STORY
+from conftest import STORY
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -202,11 +202,11 @@ def test_every_mended_word_knows_its_place(text):
         "La policía detuvo a dos hombres el martes después de un ataque en el centro.",
     ],
 )
-def test_other_languages_are_named_as_the_cause(llama_py, scprg_py, story, text):
+def test_other_languages_are_named_as_the_cause(llama_py, scprg_py, story, stored, text):
     story.write_text(text, encoding="utf-8")
     assert "only English" in llama_py.refuses("--probe", story)
     assert "only English" in llama_py.refuses("--segment", story)
-    assert "only English" in scprg_py.refuses("--checkpoint", ROOT / "tests/stored/run", "--predict", story)
+    assert "only English" in scprg_py.refuses("--checkpoint", stored / "run", "--predict", story)
 
 
 def test_subtitles_are_named_and_rare_english_words_pass(llama_py, story):
