@@ -95,8 +95,8 @@ def finished(folder: Path) -> Json | None:
 
 def train(corpus: Corpus, recipe: scprg.Recipe, request: Json, folder: Path, on: Hardware) -> Json:
     checkpoint, events = folder / store.CHECKPOINT, sum(len(document.events) for document in corpus.train)
-    began = checkpoint.exists() and store.load_tensors(checkpoint)[1]["history"]
-    if began and not (folder / store.WEIGHTS).exists():  # the best epoch so far is lost, so start again
+    unsaved = checkpoint.exists() and not (folder / store.WEIGHTS).exists()
+    if unsaved and store.load_tensors(checkpoint)[1]["history"]:  # the best epoch is lost, so start again
         checkpoint.unlink()
     if checkpoint.exists():
         (run := store.blank(folder)).modules.to_empty(device=on[0])
@@ -221,7 +221,7 @@ def tune(run: Run, dev: Split) -> tuple[dict[str, float], dict[str, float]]:
         return max(((t, score.f1(gold, kept[t])["f1"]) for t in choices), key=lambda pair: pair[1])
 
     thresholds, reached, model.threshold = {}, {}, min(choices)
-    gold = score.keys(score.items(dev))
+    gold = [score.argument_key(e, a) for _, e, a in score.items(dev)]
     scored = [(score.argument_key(e, a), a.score) for e in model.predict(dev.documents) for a in e.arguments]
     thresholds["argument"], reached["dev_f1"] = best(gold, scored)
     if head := run.triggers:
