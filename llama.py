@@ -346,25 +346,32 @@ def choose(logits: Tensor, temperature: float, random: torch.Generator) -> int:
 
 @torch.inference_mode()
 def generate_by_drafts(
-    model: Llama, prompt: Ids, cache: Cache, stop: Collection[int], temperature: float, seed: int
-) -> Iterator[int]:
+    model: Llama, prompt: Ids, limit: int, stop: Collection[int], temperature: float, seed: int, watch: Watch
+) -> list[int]:
     """Checking many tokens costs little more than making one, so each pass also reads a guess at the next.
 
-    The reply may fill the cache, which may already hold the prompt or its beginning.
+    `watch` sees each token of the prompt and the reply once. It cannot steer: it waits for the check.
     """
-    tokens, random = list(prompt), torch.Generator().manual_seed(seed)
-    while len(tokens) < cache.capacity:
-        cache.length = min(cache.length, len(tokens) - 1)  # forget what was wrong of the last draft
-        guesses = draft(tokens)[: cache.capacity - len(tokens) - 1]
-        hidden = model.read(torch.tensor([tokens[cache.length :] + guesses], device=model.device), cache)
-        for logits, guess in zip(model.logits(hidden[0, -1 - len(guesses) :]), [*guesses, None], strict=True):
+    tokens, cache, random = list(prompt), Cache(len(prompt) + limit), torch.Generator().manual_seed(seed)
+    if prompt[:-1]:
+        model.read(torch.tensor([prompt[:-1]], device=model.device), cache, watch)
+    blocks: list[tuple[int, int, Tensor, Tensor]] = []
+    while True:
+        guesses = draft(tokens)[: cache.capacity - len(tokens)]
+        ids = torch.tensor([[tokens[-1], *guesses]], device=model.device)
+        hidden = model.read(ids, cache, watch and (lambda *block: blocks.append(block)))
+        for logits, guess in zip(model.logits(hidden[0]), [*guesses, None], strict=True):
             token = choose(logits, temperature, random)
-            if token in stop:
-                return
-            tokens.append(token)
-            yield token
-            if token != guess:
+            if token != guess or token in stop:
                 break
+            tokens.append(token)
+        end = cache.length = len(tokens)  # forget the wrong guesses
+        while watch and blocks:
+            layer, first, weights, output = blocks.pop(0)
+            watch(layer, first, weights[:, :, : end - first, :end], output[:, :, : end - first])
+        if token in stop or end == cache.capacity:
+            return tokens[len(prompt) :]
+        tokens.append(token)
 
 
 def draft(tokens: list[int]) -> list[int]:

@@ -405,10 +405,11 @@ def pad(rows: Sequence[ArrayLike], fill: int = 0) -> tuple[Tensor, Tensor]:
 
 
 def by_length(lengths: dict[int, int], tokens: int) -> Iterator[list[int]]:
-    """Group indices of like length, up to `tokens` with padding, so that little of a batch is padding."""
+    """Group indices of like length, up to `tokens` with padding, of which a 24th at most is padding."""
     group: list[int] = []
     for index in sorted(lengths, key=lengths.__getitem__):
-        if group and (len(group) + 1) * lengths[index] > tokens:
+        padding = sum(lengths[index] - lengths[other] for other in group)
+        if group and ((len(group) + 1) * lengths[index] > tokens or padding > tokens / 24):
             yield group
             group = []
         group.append(index)
@@ -535,7 +536,7 @@ def steps(
         model.train()
         chosen, summed = batches[index], 0.0
         # Long inputs go through in parts, which bounds the memory. The gradient is the whole batch's.
-        for part in by_length({i: lengths[i] for i in chosen}, 3 * model.batch_tokens):
+        for part in by_length({i: lengths[i] for i in chosen}, model.batch_tokens * (3 if bfloat16 else 1)):
             examples, events = zip(*(pairs[i] for i in part), strict=True)
             batch = model.vocabulary.batch(examples, model.device)
             with autocast:

@@ -140,11 +140,15 @@ def test_the_plain_loop_and_drafting_give_the_same_reply(repetitive, prompt, lim
             break
         tokens.append(int(token))
     assert prompt + list(ours.generate(prompt, limit, stop, temperature, seed=3)) == tokens
-    for held in (0, len(prompt)):
-        cache = llama.Cache(len(prompt) + limit)
-        if held:
-            ours.read(torch.tensor([prompt]), cache)
-        assert prompt + list(llama.generate_by_drafts(ours, prompt, cache, stop, temperature, 3)) == tokens
+    seen = []
+
+    def watch(layer, first, weights, output):
+        if layer == 1:
+            seen.append(torch.nn.functional.pad(weights, (0, len(tokens) - weights.size(3))))
+
+    for how in (None, watch):
+        assert prompt + llama.generate_by_drafts(ours, prompt, limit, stop, temperature, 3, how) == tokens
+    assert_close(torch.cat(seen, 2), theirs(torch.tensor([tokens]), output_attentions=True).attentions[1])
 
 
 def test_a_draft_copies_and_loops():

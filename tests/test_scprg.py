@@ -198,3 +198,25 @@ def test_training_prints_nothing_and_leaves_the_process_as_it_was(encoder, capsy
     assert capsys.readouterr() == ("", "") and not os.listdir()
     for found, event in zip(model.predict(DOCUMENTS), [ATTACK, DEATH], strict=True):
         assert {(a.span, a.role) for a in found.arguments} == {(a.span, a.role) for a in event.arguments}
+
+
+@given(st.lists(st.integers(1, 600), max_size=40))
+def test_groups_hold_every_input_once_with_little_padding(sizes):
+    groups = list(scprg.by_length(dict(enumerate(sizes)), 480))
+    assert sorted(index for group in groups for index in group) == list(range(len(sizes)))
+    for lengths in ([sizes[index] for index in group] for group in groups):
+        padded = len(lengths) * max(lengths)
+        assert (padded <= 480 or len(lengths) == 1) and padded - sum(lengths) <= 20
+    assert list(scprg.by_length({0: 100, 1: 50, 2: 95, 3: 99}, 480)) == [[1], [2, 3, 0]]
+
+
+def test_a_batch_in_parts_has_the_gradient_of_the_whole(encoder, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_: x)
+    recipe, weights = scprg.Recipe(str(encoder), 1, 2, 1.0, 1.0), []
+    for tokens in (1, 10_000):
+        monkeypatch.setattr(scprg.Model, "batch_tokens", tokens)
+        model = scprg.build(recipe, DOCUMENTS, infer_ontology(DOCUMENTS))
+        groups = [{"params": model.scprg.encoder.parameters()}, {"params": model.scprg.ffn.parameters()}]
+        assert next(scprg.steps(model, torch.optim.SGD(groups), recipe, DOCUMENTS)) > 0
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights)

@@ -97,11 +97,11 @@ def read_prompts(path: Path) -> dict[str, Any]:
     return {"prompts": None, "wordings": pairs} if len(pairs) > 1 else {"prompts": pairs[0], "wordings": []}
 
 
-def load(args: argparse.Namespace) -> Any:
+def load(args: argparse.Namespace, on: Any = None) -> Any:
     import llama
     from eventlens import hardware
 
-    device, dtype = hardware.for_command(args.device, args.dtype)
+    device, dtype = on or hardware.for_command(args.device, args.dtype)
     console.note(f"Loading {args.model} ({device}, {hardware.name(dtype)}).")
     return llama.Llama.from_pretrained(args.model, dtype, device)
 
@@ -120,10 +120,10 @@ def probe(args: argparse.Namespace) -> None:
     import llama
     from eventlens import hardware
 
-    dtype = hardware.name(hardware.choose(args.device, args.dtype)[1])
+    on = hardware.for_command(args.device, args.dtype)
     config, tokenizer = llama.Config.from_pretrained(args.model), llama.Tokenizer(args.model)
     prepared = experiment.prepare(stories, tokenizer, config.context, chosen)
-    recorded, code = asdict(chosen) | {"dtype": dtype}, files.code_digest(*SOURCES)
+    recorded, code = asdict(chosen) | {"dtype": hardware.name(on[1])}, files.code_digest(*SOURCES)
     name = stories[0].name if len(stories) == 1 else f"{len(stories)}-stories"
     wanted = args.out or Path("probes", f"{name}-{files.digest(recorded, stories)[:6]}")
     for out in files.numbered(wanted):
@@ -141,7 +141,7 @@ def probe(args: argparse.Namespace) -> None:
         if len(waiting) < len(prepared):
             console.note(f"Reusing {len(prepared) - len(waiting)} of {len(prepared)} stories from {out}.")
         if waiting:
-            model = load(args)
+            model = load(args, on)
             for each in tqdm(waiting, desc="Probing", unit="story"):
                 result = experiment.run_story(model, tokenizer, each, chosen)
                 result.details |= {"key": keys[result.story], "settings": recorded, "code": code}

@@ -102,22 +102,20 @@ def run_condition(
 
     import llama
 
-    reply, counts = [], [True] * 2 * len(prompt.ids)  # the study's way: every token counts as a query
-    if replay is not None:  # Departure: only the story's words count, so both conditions have as many
-        counts = [at is not None for at in prompt.anchors]
+    size = len(prompt.ids)
+    if replay is None:  # the study's way: every token counts as a query
+        meter = Meter(model, size, [True] * 2 * size, settings.measure)
+        how = tokenizer.stop, settings.temperature, settings.seed
+        reply = llama.generate_by_drafts(model, prompt.ids, size, *how, meter)
+    else:  # Departure: only the story's words count, so both conditions have as many
+        reply, counts = [], [at is not None for at in prompt.anchors]
         for part in re.split("(\n)", replay):  # apart, or Llama 3 would join a break to the stop before it
             tokens = tokenizer.encode(part)
             reply += tokens.ids
             counts += [at is not None for at in anchors(part, tokens, 0, len(part))]
-    with torch.inference_mode():
-        meter, cache = Meter(model, len(prompt.ids), counts, settings.measure), llama.Cache(len(counts))
-        model.read(torch.tensor([prompt.ids], device=model.device), cache, meter)
-        if replay is None:
-            how = tokenizer.stop, settings.temperature, settings.seed
-            reply = list(llama.generate_by_drafts(model, prompt.ids, cache, *how))
-            cache.length = len(prompt.ids)
-        if reply:
-            model.read(torch.tensor([reply], device=model.device), cache, meter)
+        meter = Meter(model, size, counts, settings.measure)
+        with torch.inference_mode():
+            model.read(torch.tensor([prompt.ids + reply], device=model.device), watch=meter)
     return meter.totals.cpu().numpy(), reply
 
 
