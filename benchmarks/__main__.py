@@ -44,7 +44,8 @@ def measure(*job: str) -> dict[str, float]:
     if done.returncode:
         raise SystemExit(done.stderr)
     result = json.loads(done.stdout.splitlines()[-1])
-    console.note(f"{' '.join(job[:3])}: {result['units']} events or tokens in {result['seconds']:.2f} s")
+    name = " ".join([*job[:3], Path(job[4]).stem] if job[0] == "probe" else job[:3])
+    console.note(f"{name}: {result['units']} events or tokens in {result['seconds']:.2f} s")
     return result
 
 

@@ -109,7 +109,7 @@ def heat_map(
     numbers = [str(number + 1) for number in range(max(values.shape))]
     rows, columns = rows or numbers[: len(values)], columns or numbers[: len(values.T)]
     top = top or float(np.abs(values).max()) or 1.0
-    wide, tall = (max(11, min(26, 200 // len(labels))) for labels in (columns, rows))
+    wide, tall = (max(15, min(26, 200 // len(labels))) for labels in (columns, rows))
     figure = Figure(title, wide * len(columns), tall * len(rows), column_label, row_label)
     cells = defaultdict(list)  # one path for each shade keeps the file small
     for (row, column), shade in np.ndenumerate(np.round(values / top * 48)):
