@@ -573,7 +573,10 @@ def choose_recipe(documents: Sequence[Document], preset: str, **changes: Any) ->
     recipe, events = PRESETS[preset], sum(len(document.events) for document in documents)
     if not any(event.arguments for document in documents for event in document.events):
         raise InputError("The training events have no arguments to learn from. See docs/data.md.")
-    if not recipe.paper:
+    if preset == "quick" and events >= 4000 and "model" not in changes:
+        # Large data needs few epochs, and the time that saves is better spent on twice the layers.
+        recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=2, rate=1.5e-4)
+    elif not recipe.paper:
         batch = recipe.batch if 7 * events >= 800 * recipe.batch else recipe.batch // 2
         per_epoch = math.ceil(events / batch)
         epochs = max(recipe.epochs, min(math.ceil(800 / per_epoch), 7), min(math.ceil(120 / per_epoch), 30))

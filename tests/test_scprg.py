@@ -220,3 +220,18 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole(encoder, monkeypatch):
         assert next(scprg.steps(model, torch.optim.SGD(groups), recipe, DOCUMENTS)) > 0
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize(
+    ("events", "options", "model", "epochs", "rate"),
+    [
+        (3999, {}, "MiniLM-L6", 4, 2e-4),
+        (4000, {}, "MiniLM-L12", 2, 1.5e-4),
+        (4000, {"epochs": 5}, "MiniLM-L12", 5, 1.5e-4),
+        (4877, {"model": "own"}, "own", 3, 2e-4),
+        (4877, {"preset": "base"}, "roberta-base", 3, 5e-5),
+    ],
+)
+def test_quick_goes_deeper_on_large_data_unless_given_an_encoder(events, options, model, epochs, rate):
+    recipe = scprg.choose_recipe(DOCUMENTS[:1] * events, **{"preset": "quick"} | options)
+    assert model in recipe.model and (recipe.epochs, recipe.rate) == (epochs, rate)
