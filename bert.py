@@ -285,6 +285,9 @@ def find(name: str | Path, file: str, ask: bool = True) -> Path | None:
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
         raise InputError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
+        answer = error.__cause__
+        if isinstance(answer, hub.errors.HfHubHTTPError) and answer.response.status_code == 404:
+            return None  # a mirror's answer, which lacks the hub's own error code
         cause = f"Could not download {name} ({type(error).__name__})"
         raise ConnectionError(f"{cause}. Check the network and the disk. If it is gated, {access}.") from None
     return Path(found) if isinstance(found, str) and Path(found).is_file() else None

@@ -223,6 +223,27 @@ def test_gated_misspelt_and_unreachable_models(tmp_path):
         server.shutdown()
 
 
+def test_a_mirror_that_answers_a_plain_404_for_the_files_that_a_model_lacks(encoder, chat_model, tmp_path):
+    class Mirror(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str((encoder if "/bert/" in path else chat_model) / Path(path).name)
+
+        def end_headers(self):
+            if Path(self.translate_path(self.path)).exists():
+                self.send_header("X-Repo-Commit", "0" * 40)
+                self.send_header("ETag", self.path.encode().hex())
+            super().end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        for name in ("bert", "llama"):
+            options = ["--attention", "Hi", "--model", f"some/{name}", "--out", tmp_path / name]
+            done = python(ROOT / f"{name}.py", *options, HF_HUB_OFFLINE="0", **hub)
+            assert done.returncode == 0 and (tmp_path / name / "attention.html").is_file(), done.stderr
+        server.shutdown()
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
 def test_a_missing_device(llama_py, device):
     assert f"device {device} cannot be used" in llama_py.refuses("--prompt", "Hi", "--device", device)
