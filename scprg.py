@@ -41,6 +41,7 @@ Indices = NDArray[np.int64]
 NEVER = -1e4  # a logit with no probability left, and no infinity to turn into NaN
 FAR = 8  # spans over 2^7 tokens from the trigger are all just far
 MOST_PIECES = 16  # of one word, so that a page-long "word" cannot fill the encoder
+LARGE = 3000  # training events, from which a few epochs are enough
 
 
 @dataclass(frozen=True)
@@ -490,6 +491,7 @@ class Recipe:
     pooling: str = "sum"
     without: tuple[str, ...] = ()  # "stcp", "rlig", "ase"
     seed: int = 0
+    dropout: float = 0.1  # of the encoder's hidden states
 
 
 PRESETS = {
@@ -569,14 +571,16 @@ def shuffled(lengths: Sequence[int], count: int, random: np.random.Generator) ->
 
 
 def choose_recipe(documents: Sequence[Document], preset: str, **changes: Any) -> Recipe:
-    """Small data gets up to 7 epochs to make 800 steps, then half batches, then up to 30 to make 120."""
+    """The preset, fitted to the amount of data, and then the caller's changes."""
     recipe, events = PRESETS[preset], sum(len(document.events) for document in documents)
     if not any(event.arguments for document in documents for event in document.events):
         raise InputError("The training events have no arguments to learn from. See docs/data.md.")
-    if preset == "quick" and events >= 4000 and "model" not in changes:
-        # Large data needs few epochs, and the time that saves is better spent on twice the layers.
-        recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=2, rate=1.5e-4)
-    elif not recipe.paper:
+    if events >= LARGE and preset in ("quick", "base"):
+        recipe = replace(recipe, dropout=0.0)  # it takes a tenth of a step, and a few epochs do not need it
+    if events >= LARGE and preset == "quick" and "model" not in changes:  # twice the layers, for 600 steps
+        epochs = max(2, math.ceil(600 * recipe.batch / events))
+        recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=epochs, rate=1.5e-4)
+    elif not recipe.paper:  # up to 7 epochs to make 800 steps, then half batches, then up to 30 to make 120
         batch = recipe.batch if 7 * events >= 800 * recipe.batch else recipe.batch // 2
         per_epoch = math.ceil(events / batch)
         epochs = max(recipe.epochs, min(math.ceil(800 / per_epoch), 7), min(math.ceil(120 / per_epoch), 30))
@@ -622,7 +626,8 @@ def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology, sta
         table[marker] = table[marker] / 2 + words[spelt].mean(0)
     rate = 0.1 if recipe.paper else 0.0  # of the dropout whose masks are the costliest to draw
     with torch.device("meta"):
-        encoder = bert.Bert(replace(pretrained.config, vocabulary=size, dropout=0.1, attention_dropout=rate))
+        shape = replace(pretrained.config, vocabulary=size, dropout=recipe.dropout, attention_dropout=rate)
+        encoder = bert.Bert(shape)
     encoder.load_state_dict(pretrained.state_dict() | {"words.weight": table}, assign=True)
     stcp, rlig = "stcp" not in recipe.without, "rlig" not in recipe.without
     config = Config(roles, layout.longest_span, stcp, rlig, recipe.pooling, offsets=not recipe.paper)

@@ -34,7 +34,8 @@ def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device, e
     count = events or EVENTS[work] * (1 if device.type == "cpu" else 6)
     pairs = pairs[:: len(pairs) // count][:count]
     if side != "plain":
-        recipe = replace(scprg.PRESETS["base"], model=BERT_BASE, context=300 if side == "whole" else None)
+        context = 300 if side == "whole" else None
+        recipe = scprg.choose_recipe(corpus.train, "base", model=BERT_BASE, context=context)
         model = scprg.build(recipe, corpus.train, corpus.ontology).to(device)
         documents = [replace(document, events=[event]) for document, event in pairs]
         if training:

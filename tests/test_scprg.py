@@ -223,15 +223,24 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole(encoder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("events", "options", "model", "epochs", "rate"),
+    ("events", "options", "model", "expected"),  # epochs, rate and dropout
     [
-        (3999, {}, "MiniLM-L6", 4, 2e-4),
-        (4000, {}, "MiniLM-L12", 2, 1.5e-4),
-        (4000, {"epochs": 5}, "MiniLM-L12", 5, 1.5e-4),
-        (4877, {"model": "own"}, "own", 3, 2e-4),
-        (4877, {"preset": "base"}, "roberta-base", 3, 5e-5),
+        (2999, {}, "MiniLM-L6", (5, 2e-4, 0.1)),
+        (3241, {}, "MiniLM-L12", (3, 1.5e-4, 0)),  # WikiEvents
+        (4877, {}, "MiniLM-L12", (2, 1.5e-4, 0)),  # RAMS
+        (50_000, {"epochs": 5, "dropout": 0.2}, "MiniLM-L12", (5, 1.5e-4, 0.2)),
+        (4877, {"model": "own"}, "own", (3, 2e-4, 0)),
+        (4877, {"preset": "base"}, "roberta-base", (3, 5e-5, 0)),
+        (4877, {"preset": "paper"}, "bert-base", (50, 3e-5, 0.1)),
     ],
 )
-def test_quick_goes_deeper_on_large_data_unless_given_an_encoder(events, options, model, epochs, rate):
+def test_quick_goes_deeper_on_large_data_unless_given_an_encoder(events, options, model, expected):
     recipe = scprg.choose_recipe(DOCUMENTS[:1] * events, **{"preset": "quick"} | options)
-    assert model in recipe.model and (recipe.epochs, recipe.rate) == (epochs, rate)
+    assert model in recipe.model and (recipe.epochs, recipe.rate, recipe.dropout) == expected
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_only_the_recipes_dropout_makes_training_passes_differ(encoder, dropout):
+    model, _, batch, _ = build(encoder, dropout=dropout)
+    first, second = (model.scprg.train()(batch).logits for _ in range(2))
+    assert first.equal(second) == (dropout == 0)

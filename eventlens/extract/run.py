@@ -62,7 +62,7 @@ def run(corpus: Corpus, preset: str, changes: Json, out: Path | None, on: Hardwa
 
 
 def choose_preset(corpus: Corpus, model: str | None, device: torch.device) -> str:
-    """An encoder gets the rates that suit its size, and an earlier run's keeps those that it had."""
+    """An encoder gets the rates that suit its size, and an earlier run's keeps its preset."""
     if model and store.is_run(Path(model)):
         preset = store.blank(Path(model)).request["preset"] or "quick"
     elif model:
