@@ -575,11 +575,10 @@ def choose_recipe(documents: Sequence[Document], preset: str, **changes: Any) ->
     recipe, events = PRESETS[preset], sum(len(document.events) for document in documents)
     if not any(event.arguments for document in documents for event in document.events):
         raise InputError("The training events have no arguments to learn from. See docs/data.md.")
-    if events >= LARGE and preset in ("quick", "base"):
-        recipe = replace(recipe, dropout=0.0)  # it takes a tenth of a step, and a few epochs do not need it
     if events >= LARGE and preset == "quick" and "model" not in changes:  # twice the layers, for 600 steps
         epochs = max(2, math.ceil(600 * recipe.batch / events))
         recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=epochs, rate=1.5e-4)
+        recipe = replace(recipe, dropout=0.0)  # it takes a tenth of a step, and so short a run gains nothing
     elif not recipe.paper:  # up to 7 epochs to make 800 steps, then half batches, then up to 30 to make 120
         batch = recipe.batch if 7 * events >= 800 * recipe.batch else recipe.batch // 2
         per_epoch = math.ceil(events / batch)
