@@ -30,8 +30,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-Layers = Sequence[int]
-Attended = tuple[Tensor, Tensor | None]  # an output, and the attention weights if they were asked for
+type Layers = Sequence[int]
+type Attended = tuple[Tensor, Tensor | None]  # an output, and the attention weights if they were asked for
 
 
 class InputError(ValueError):
@@ -160,7 +160,7 @@ class Bert(nn.Module):
             x, attention[index] = layer(x, bias, explicit=index in wanted)
         return Output(x, [attention[index] for index in wanted])
 
-    def attention(self, tokenizer: "Tokenizer", text: str) -> tuple[list[str], NDArray[Any]]:
+    def attention(self, tokenizer: Tokenizer, text: str) -> tuple[list[str], NDArray[Any]]:
         """A text's tokens as strings, and all its attention [layer, head, query, key] in NumPy."""
         tokens = tokenizer.backend.encode(text)
         if max(tokens.ids) >= self.config.vocabulary:
@@ -282,7 +282,7 @@ def find(name: str | Path, file: str, ask: bool = True) -> Path | None:
         return None
     except hub.errors.GatedRepoError:
         raise PermissionError(f"{name} is gated. To use it, {access}.") from None
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
+    except hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError:
         raise InputError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
         answer = error.__cause__

@@ -13,11 +13,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-Span = tuple[int, int]
-Ontology = dict[str, dict[str, int]]  # event type -> role -> the most arguments that it was seen to take
-Parsed = TypeVar("Parsed")
+type Span = tuple[int, int]
+type Ontology = dict[str, dict[str, int]]  # event type -> role -> the most arguments that it was seen to take
 
 
 class InputError(ValueError):
@@ -85,7 +84,7 @@ def documents(text: str, name: str) -> Iterator[Document]:
     return records(text, name, parse)
 
 
-def records(text: str, name: str, parse: Callable[[Any], Parsed], page: str = "data") -> Iterator[Parsed]:
+def records[T](text: str, name: str, parse: Callable[[Any], T], page: str = "data") -> Iterator[T]:
     """Parse each JSON object of a text. An error says which, and what is wrong with it."""
     end, line, counted = 0, 1, 0
     while start := re.compile(r"\S").search(text, end):
@@ -100,7 +99,7 @@ def records(text: str, name: str, parse: Callable[[Any], Parsed], page: str = "d
                 yield parse(record)
             except KeyError as key:
                 raise InputError(f"{place}: the field {key} is missing. See docs/{page}.md.") from None
-            except (TypeError, IndexError, AttributeError):
+            except TypeError, IndexError, AttributeError:
                 cause = "a field has the wrong shape, or a number is in quotes"
                 raise InputError(f"{place}: {cause}. See docs/{page}.md.") from None
             except ValueError as error:

@@ -101,11 +101,11 @@ class Output:
 # Sees attention a block of n queries at a time, so that nobody has to keep it all. It is given the layer,
 # the index of the block's first query, its weights [B, H, n, keys so far] and their output [B, H, n, E].
 # The model goes on with that very output, so `output[:, head] = 0` knocks a head out.
-Watch = Callable[[int, int, Tensor, Tensor], None] | None
+type Watch = Callable[[int, int, Tensor, Tensor], None] | None
 BLOCK = 128
-Ids = Sequence[int]
-Turn = tuple[Tensor, Tensor]  # the cos and sin of RoPE's angles
-Mask = Tensor | None
+type Ids = Sequence[int]
+type Turn = tuple[Tensor, Tensor]  # the cos and sin of RoPE's angles
+type Mask = Tensor | None
 
 
 class RMSNorm(nn.Module):
@@ -295,7 +295,7 @@ class Llama(nn.Module):
             yield token
             unread = [token]
 
-    def attention(self, tokenizer: "Tokenizer", text: str) -> tuple[list[str], NDArray[Any]]:
+    def attention(self, tokenizer: Tokenizer, text: str) -> tuple[list[str], NDArray[Any]]:
         """A text's tokens as strings, and all its attention [layer, head, query, key] in NumPy."""
         tokens = tokenizer.encode(text, start_token=True)
         out = self(torch.tensor([tokens.ids], device=self.device), range(self.config.layers))
@@ -506,7 +506,7 @@ def find(name: str | Path, file: str, ask: bool = True) -> Path | None:
         return None
     except hub.errors.GatedRepoError:
         raise PermissionError(f"{name} is gated. To use it, {access}.") from None
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
+    except hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError:
         raise InputError(f"{name} is no folder and no public model. Check the spelling.") from None
     except Exception as error:  # whatever the hub's HTTP client raises
         answer = error.__cause__

@@ -14,8 +14,6 @@ its input (section 2.1), decoding, and `train`. "Departure" marks where we leave
 Axes: B events, T tokens, D width, S candidate spans, R "none" and the roles of an event, N any rows.
 """
 
-from __future__ import annotations
-
 if __name__ == "__main__":  # before the imports, so that --help and --score need not wait for torch
     from eventlens.extract.cli import main
 
@@ -37,7 +35,7 @@ from torch import Tensor, nn
 import bert
 from data import Argument, Document, Event, InputError, Ontology, Span, infer_ontology
 
-Indices = NDArray[np.int64]
+type Indices = NDArray[np.int64]
 NEVER = -1e4  # a logit with no probability left, and no infinity to turn into NaN
 FAR = 8  # spans over 2^7 tokens from the trigger are all just far
 MOST_PIECES = 16  # of one word, so that a page-long "word" cannot fill the encoder
@@ -151,7 +149,8 @@ class SCPRG(nn.Module):
         if batch.ids.size(1) <= self.encoder.config.max_tokens:
             out = self.encoder(batch.ids, batch.mask, attention_layers=[-1])
             return out.hidden, out.attention[0].mean(1)  # the mean over heads of Eq. 2 and 4
-        hidden, attention = zip(*map(self.encode_windows, batch.ids, batch.mask, batch.is_word), strict=True)
+        each = map(self.encode_windows, batch.ids, batch.mask, batch.is_word, strict=True)
+        hidden, attention = zip(*each, strict=True)
         return torch.stack(hidden), torch.stack(attention)
 
     def encode_windows(self, ids: Tensor, mask: Tensor, is_word: Tensor) -> tuple[Tensor, Tensor]:
@@ -399,7 +398,7 @@ def gold(examples: Sequence[Example], events: Sequence[Event], batch: Batch) -> 
 def pad(rows: Sequence[ArrayLike], fill: int = 0) -> tuple[Tensor, Tensor]:
     """Rows of different lengths -> values [B, N], and a mask that is True on the real ones."""
     lengths = np.array([np.size(row) for row in rows])
-    mask = np.arange(max(1, lengths.max())) < lengths[:, None]
+    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
     values = np.full(mask.shape, fill, dtype=np.int64)
     values[mask] = np.concatenate(rows)
     return torch.from_numpy(values), torch.from_numpy(mask)

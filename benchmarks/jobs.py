@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+lazy import transformers  # so that its memory counts only on the baseline's side
 
 import bert
 import llama
@@ -19,9 +20,10 @@ import scprg
 from eventlens import files, hardware, sentences
 from eventlens.extract.corpus import Corpus
 from eventlens.probe import experiment, settings
+lazy from benchmarks.plain import PlainSCPRG, study
 
 BERT_BASE = scprg.PRESETS["paper"].model
-Work = Callable[[], int]
+type Work = Callable[[], int]
 EVENTS = {"rams-predict": 128, "rams-train": 48, "wikievents-predict": 24}
 
 
@@ -45,8 +47,6 @@ def extraction(work: str, side: str, dtype: torch.dtype, device: torch.device, e
             return lambda: len(list(steps(documents, dtype == torch.bfloat16))) * recipe.batch
         list(model.to(dtype).eval().predict(documents[:4]))
         return lambda: len(list(model.predict(documents)))
-
-    from benchmarks.plain import PlainSCPRG
 
     plain = PlainSCPRG(BERT_BASE, corpus.ontology).to(device).train(training)
     optimiser = torch.optim.AdamW(plain.parameters(), 3e-5)
@@ -86,10 +86,6 @@ def probe(side: str, dtype: torch.dtype, device: torch.device, path: Path) -> Wo
 
         return run
 
-    import transformers
-
-    from benchmarks.plain import study
-
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     theirs(torch.tensor([[1, 2]], device=device))
@@ -98,8 +94,6 @@ def probe(side: str, dtype: torch.dtype, device: torch.device, path: Path) -> Wo
 
 def model_alone(work: str, side: str, dtype: torch.dtype, device: torch.device) -> Work:
     """The model file with nothing around it, against transformers with fused attention."""
-    import transformers
-
     name, ours = settings.DEFAULT_MODEL, side == "ours"
     if work == "bert-forward":
         model = (

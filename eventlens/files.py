@@ -68,7 +68,7 @@ def read_stored(path: Path, version: int) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
         newer = stored["format"] > version
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{path} is damaged, or was not written by eventlens. Use another folder.") from None
     if newer:
         raise InputError(f"{path} has format {stored['format']}, newer than {version}. Upgrade eventlens.")

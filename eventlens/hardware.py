@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from eventlens import InputError, console
 
-Hardware = tuple[torch.device, torch.dtype]
+type Hardware = tuple[torch.device, torch.dtype]
 BFLOAT16 = ["avx512_bf16", "amx_bf16", "bf16", "sve_bf16"]  # on x86, and on ARM
 
 

@@ -20,7 +20,7 @@ def english() -> Any:
 
         # The parser stays on even for tags: spaCy uses it to tell AUX from VERB and SCONJ from ADP.
         return spacy.load("en_core_web_sm", exclude=["ner", "lemmatizer"])
-    except (ImportError, OSError):
+    except ImportError, OSError:
         install = "pip install spacy click && python -m spacy download en_core_web_sm"
         raise InputError(f"This needs spaCy and its English model: {install}") from None
 

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from eventlens import InputError, console, files
+lazy from bert import Bert, Tokenizer
+lazy from eventlens import hardware
 
 MOST_TOKENS = 512
 TOO_LONG = f"The text has {{:,}} tokens, and the limit is {MOST_TOKENS}. Shorten it."
@@ -64,9 +66,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def attention(args: argparse.Namespace) -> None:
-    from bert import Bert, Tokenizer
-    from eventlens import hardware
-
     tokenizer, text = Tokenizer.from_pretrained(args.model), args.attention
     count, on = len(tokenizer.backend.encode(text).ids), hardware.for_command(args.device, args.dtype)
     command(args, count, lambda: Bert.from_pretrained(args.model).to(*on).attention(tokenizer, text))

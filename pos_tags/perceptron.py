@@ -23,7 +23,7 @@ PASSAGE_WORDS = 200  # training shuffles passages, so that no one book has the l
 RESOLUTION = 2  # an average weight is kept in units of 1 / RESOLUTION
 SMALLEST_WEIGHT = 4  # in those units; dropping the smaller ones is what makes the table compact
 
-Document = list[tuple[str, str]]  # (word, tag)
+type Document = list[tuple[str, str]]  # (word, tag)
 
 
 class Table(TypedDict):

@@ -10,8 +10,8 @@ import re
 import unicodedata
 from itertools import pairwise
 
-Span = tuple[int, int]
-Tagged = tuple[int, int, str]
+type Span = tuple[int, int]
+type Tagged = tuple[int, int, str]
 
 # The patterns see a simplified text, in which one character stands for each of these Unicode categories.
 STAND_INS = {"Lu": "Z", "Ll": "z", "Lo": "z", "Sc": "$", "So": "©"}

@@ -15,7 +15,7 @@ def within(old, new):
     if isinstance(old, dict):
         return all(within(value, new[key]) for key, value in old.items())
     if isinstance(old, list):
-        return len(old) == len(new) and all(map(within, old, new))
+        return all(map(within, old, new, strict=True))
     return new == (pytest.approx(old, abs=2e-4) if isinstance(old, float) else old)
 
 

@@ -1,4 +1,4 @@
-"""The command line of scprg.py. Modules that need torch are imported only by the tasks that use them."""
+"""The command line of scprg.py. Modules that need torch are lazy: only the tasks that use them wait."""
 
 import argparse
 import re
@@ -14,6 +14,8 @@ from eventlens import InputError, Unreadable, console, files
 from eventlens.console import number
 from eventlens.extract import labels, score, text
 from eventlens.extract.corpus import Corpus, Split
+lazy from eventlens import hardware
+lazy from eventlens.extract import report, run
 
 EXAMPLES = """examples:
   %(prog)s --dataset sample                        train in a few minutes, with no data to download
@@ -69,9 +71,6 @@ def train(args: argparse.Namespace) -> None:
     corpus.check()
     args.without = args.without and tuple(sorted(set(args.without)))
     changes = {name: getattr(args, name) for name in RECIPE if getattr(args, name) is not None}
-    from eventlens import hardware
-    from eventlens.extract import run
-
     on = hardware.for_command(args.device, args.dtype, few_kernels=True)
     metrics, folder = run.run(corpus, args.preset, changes, args.out, on)
     name, split = list(corpus.held_out.items())[-1]
@@ -131,8 +130,6 @@ def predict(args: argparse.Namespace) -> None:
         raise InputError("A data set file gives its own triggers and types. Predict it alone, without them.")
     if not args.predict and not args.text.strip():
         raise InputError("The text is empty. Write it after --text.")
-    from eventlens import hardware
-
     device, dtype = hardware.for_command(args.device, args.dtype, few_kernels=True)
     extractor = text.Extractor(args.checkpoint, str(device), hardware.name(dtype))
     (predict_data if is_data else predict_texts)(extractor, texts, args)
@@ -159,8 +156,6 @@ def predict_data(extractor: text.Extractor, texts: dict[str, str], args: argpars
 
 def predict_texts(extractor: text.Extractor, texts: dict[str, str], args: argparse.Namespace) -> None:
     """`texts` is by file name; the text of --text has the name ""."""
-    from eventlens.extract import report
-
     readings, events = {}, []
     if args.out:
         files.writable(args.out, *OUTPUTS)

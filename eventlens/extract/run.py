@@ -27,7 +27,7 @@ from eventlens.extract.corpus import Corpus, Split
 from eventlens.extract.store import Run
 from eventlens.hardware import Hardware
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 SAVE_EVERY = 90  # seconds
 THRESHOLDS = sorted(np.arange(-3, 3.1, 0.25).tolist(), key=abs)  # log-odds; a tie goes to the one nearest 0
 SOURCES = ["bert.py", "data.py", "scprg.py", "eventlens/extract/*.py"]  # that a run's results depend on

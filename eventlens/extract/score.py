@@ -18,9 +18,9 @@ from eventlens import InputError, files
 from eventlens.extract.corpus import Split
 from eventlens.extract.labels import MAX_BYTES
 
-Predictions = dict[str, tuple[Argument, ...]]  # by the event's key
-Item = tuple[Document, Event, Argument]
-Same = Callable[[Document, Span], Hashable]  # what two spans must have in common
+type Predictions = dict[str, tuple[Argument, ...]]  # by the event's key
+type Item = tuple[Document, Event, Argument]
+type Same = Callable[[Document, Span], Hashable]  # what two spans must have in common
 MEASURES = {
     "span": "Span",
     "head": "Head",
@@ -126,7 +126,8 @@ def score_events(gold: list[Document], found: list[Document]) -> dict[str, Any]:
         events = [(trigger_key(d, e), e.arguments) for d in side for e in d.events]
         return [k for k, _ in events], [(k, a.span, a.role.casefold()) for k, of in events for a in of]
 
-    return dict(zip(["trigger", "from_text"], map(f1, keys_of(gold), keys_of(found)), strict=True))
+    triggers, arguments = map(f1, keys_of(gold), keys_of(found), strict=True)
+    return {"trigger": triggers, "from_text": arguments}
 
 
 def write_predictions(path: Path, events: Iterable[Event]) -> None:

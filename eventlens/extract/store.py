@@ -71,7 +71,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
             return tensors, json.loads(file.metadata()["notes"])
-    except (safetensors.SafetensorError, FileNotFoundError):
+    except safetensors.SafetensorError, FileNotFoundError:
         raise InputError(f"{path} is missing or damaged. Copy it again, or train again.") from None
 
 
@@ -87,7 +87,7 @@ def blank(folder: Path) -> Run:
         layout, request = scprg.Layout(**stored["layout"]), stored["request"]
         ontology = {kind: dict(roles) for kind, roles in stored["ontology"]}
         labels = [(tuple(starting), tuple(going_on)) for starting, going_on in stored["triggers"] or []]
-    except (KeyError, TypeError, AttributeError):
+    except KeyError, TypeError, AttributeError:
         raise InputError(f"{folder / 'run.json'} is damaged. Copy it again, or train again.") from None
     vocabulary = scprg.Vocabulary(tokenizer, ontology, layout, encoder.vocabulary)
     with torch.device("meta"):

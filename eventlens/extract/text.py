@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import pos_tags
 from data import Argument, Document, Event, Span, words_of
 from eventlens import InputError, Unreadable, files, sentences
+lazy from eventlens import hardware  # so that labels are read and scored without torch
+lazy from eventlens.extract import store
 
 WORD = re.compile(r"\w[\w\u0300-\u036f]*|[^\w\s]")  # WikiEvents splits at every mark: "U.S." is four words
 WHOLE = re.compile(r"\b([^\W\d]\.){2,}|\b\d+([.,:]\d+)+|\b[A-Z]['’][A-Z]\w+")  # but these are quoted whole
@@ -82,9 +84,6 @@ def split(text: str, format: str) -> Reading:
 
 class Extractor:
     def __init__(self, run: str | Path, device: str | None = None, dtype: str | None = None) -> None:
-        from eventlens import hardware  # here, so that labels are read and scored without torch
-        from eventlens.extract import store
-
         self.run = store.load(Path(run), *hardware.choose(device, dtype))
         self.model = self.run.model
 

@@ -18,8 +18,8 @@ import scprg
 from data import Document, Event, Span
 from scprg import Model
 
-Label = tuple[tuple[str, ...], tuple[str, ...]]  # in lower case
-Passage = tuple[list[int], list[int]]  # ids, and the position of the first token of each word to label
+type Label = tuple[tuple[str, ...], tuple[str, ...]]  # in lower case
+type Passage = tuple[list[int], list[int]]  # ids, and the position of the first token of each word to label
 EVERY = ("",)  # in place of types: all the triggers that hold the word before
 CORE, MARGIN = 96, 12  # words labelled in one passage, and words of context on each side of them
 STEP_TOKENS = 600  # in a training step, at most: this head overfits sooner than SCPRG does
@@ -77,7 +77,7 @@ class TriggerHead(nn.Module):
 
     def verdict(self, row: NDArray[np.float32]) -> tuple[tuple[str, ...], float]:
         """One word's logits -> the likeliest types to start there, and the probability that any does."""
-        odds = np.logaddexp.reduce(row[self.starts]) - row[~self.starts].max()
+        odds = float(np.logaddexp.reduce(row[self.starts]) - row[~self.starts].max())
         return self.labels[np.where(self.starts, row, -np.inf).argmax()][0], scprg.probability(odds)
 
     def name(self, model: Model, document: Document, spans: Sequence[Span]) -> Iterator[Event]:

@@ -1,4 +1,4 @@
-"""The command line of llama.py. Modules that need torch are imported only by the tasks that use them."""
+"""The command line of llama.py. Modules that need torch are lazy: only the tasks that use them wait."""
 
 import argparse
 import unicodedata
@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+lazy from tokenizers.decoders import DecodeStream
 
 import data
 from eventlens import InputError, console, files, sentences, viewer
 from eventlens.console import number
 from eventlens.probe import experiment, folder, settings
 from eventlens.probe.settings import CONDITIONS, Settings, Story
+lazy import llama
+lazy from eventlens import hardware
+lazy from eventlens.probe import readers
+lazy from eventlens.probe.segment import measure
 
 EXAMPLES = """examples:
   %(prog)s --probe story.txt                   the study on one story
@@ -98,9 +103,6 @@ def read_prompts(path: Path) -> dict[str, Any]:
 
 
 def load(args: argparse.Namespace, on: Any = None) -> Any:
-    import llama
-    from eventlens import hardware
-
     device, dtype = on or hardware.for_command(args.device, args.dtype)
     console.note(f"Loading {args.model} ({device}, {hardware.name(dtype)}).")
     return llama.Llama.from_pretrained(args.model, dtype, device)
@@ -117,9 +119,6 @@ def probe(args: argparse.Namespace) -> None:
             stories.append(Story(path.stem, story.text, story.starts))
     options = args.model, args.reply, args.align, args.measure, args.temperature, args.seed, args.strength
     chosen = Settings(*options, **read_prompts(args.prompts) if args.prompts else {})
-    import llama
-    from eventlens import hardware
-
     on = hardware.for_command(args.device, args.dtype)
     config, tokenizer = llama.Config.from_pretrained(args.model), llama.Tokenizer(args.model)
     prepared = experiment.prepare(stories, tokenizer, config.context, chosen)
@@ -166,11 +165,6 @@ def segment(args: argparse.Namespace) -> None:
         if len(story.words) > LONGEST_SENTENCE * (1 + 5 * len(story.starts)):
             size = f"{name} has {len(story.words)} words and {len(story.starts) or 'no'} sentence ends"
             raise InputError(f"{size}, where events are cut. Add full stops, or a capital on each line.")
-    import llama
-    from eventlens import hardware
-    from eventlens.probe import readers
-    from eventlens.probe.segment import measure
-
     marks, found = readers.read_marks(args.marks, stories) if args.marks else {}, {}
     out = args.out and files.writable(args.out, "gaps.csv", "report.html")
     # Products in bfloat16 move a strength by about 0.04, enough to tip a close gap. So it only stores.
@@ -184,8 +178,6 @@ def segment(args: argparse.Namespace) -> None:
 
 
 def attention(args: argparse.Namespace) -> None:
-    import llama
-
     tokenizer = llama.Tokenizer(args.model)
     tokens = len(tokenizer.encode(args.attention, start_token=True).ids)
     viewer.command(args, tokens, lambda: load(args).attention(tokenizer, args.attention))
@@ -195,10 +187,6 @@ def prompt(args: argparse.Namespace) -> None:
     """The model's reply to one message, printed as it comes."""
     if not args.prompt.strip():
         raise InputError("The prompt is empty. Write a message after --prompt.")
-    from tokenizers.decoders import DecodeStream
-
-    import llama
-
     context, tokenizer = llama.Config.from_pretrained(args.model).context, llama.Tokenizer(args.model)
     ids = tokenizer.chat([{"role": "user", "content": args.prompt}])[1].ids
     if len(ids) >= context:

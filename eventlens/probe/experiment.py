@@ -6,32 +6,30 @@ Eq. 2 is `attend` in llama.py, Eq. 1 is Meter and by_tag, and Eq. 3 is in across
 Axes: N stories, L layers, H heads, P tokens of the prompt, n queries of a block.
 """
 
-from __future__ import annotations
-
 import bisect
 import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy import torch  # only when the model runs, so that saved arrays are tested without it
+lazy from torch import Tensor
 
 import pos_tags
 import stats
 from eventlens import InputError
 from eventlens.probe.settings import CONDITIONS, Pair, Settings, Story
-
-if TYPE_CHECKING:  # only what runs the model imports torch, so that saved arrays are tested without it
-    from torch import Tensor
-
-    from llama import Llama, Tokenizer, Tokens
+lazy import llama
+lazy from eventlens.probe import segment
+lazy from llama import Llama, Tokenizer, Tokens
 
 ALPHA = 0.05
-Array = NDArray[np.float64]
-Arrays = dict[str, dict[str, Array]]  # condition -> tag -> [L, H]
-Words = list[tuple[int, int, str]]  # start, end and tag
+type Array = NDArray[np.float64]
+type Arrays = dict[str, dict[str, Array]]  # condition -> tag -> [L, H]
+type Words = list[tuple[int, int, str]]  # start, end and tag
 
 
 @dataclass
@@ -62,8 +60,6 @@ class Result:
 
 def run_story(model: Llama, tokenizer: Tokenizer, prepared: Prepared, settings: Settings) -> Result:
     """The model reads the story twice: asked to copy it in events, and asked only to copy it."""
-    from eventlens.probe import segment
-
     story, words, plain = prepared.story, prepared.words, prepared.story.text.split()
     # Departure: a small model copies badly, so by default we write its replies, and let it place the breaks.
     replaying, boundaries = settings.reply == "replay", {}
@@ -98,10 +94,6 @@ def run_condition(
     model: Llama, tokenizer: Tokenizer, prompt: Prompt, replay: str | None, settings: Settings
 ) -> tuple[NDArray[np.float32], list[int]]:
     """The meter's totals [L, H, P] and the reply: `replay`, or else the model's own."""
-    import torch
-
-    import llama
-
     size = len(prompt.ids)
     if replay is None:  # the study's way: every token counts as a query
         meter = Meter(model, size, [True] * 2 * size, settings.measure)
@@ -222,7 +214,7 @@ def run_tests(results: list[Result]) -> dict[str, Any]:
     for tag, (a, b) in pairs.items():
         tests["heads"][tag] = t_test(a.mean(0).ravel(), b.mean(0).ravel(), "heads")  # Table 3
         tests["layers"][tag] = t_test(a.mean((0, 2)), b.mean((0, 2)), "layers")  # Table 2, on Eq. 1
-        tests["wilcoxon"][tag] = list(map(signed_ranks, a.mean(2).T, b.mean(2).T))  # section 3.2
+        tests["wilcoxon"][tag] = list(map(signed_ranks, a.mean(2).T, b.mean(2).T, strict=True))  # section 3.2
     # A.5. Departure: paired like the others; the paper's t = 1.96 counts a story with AUX on one side.
     means = np.array([[a.mean(), b.mean()] for a, b in pairs.values()]).reshape(-1, 2)
     tests["overall"] = t_test(means[:, 0], means[:, 1], "tags")

@@ -65,7 +65,7 @@ def load(folder: Path, story: str) -> Result:
 def read_array(path: Path) -> Array:
     try:
         array = np.array(np.load(path, mmap_mode="r", allow_pickle=False), dtype=np.float64)
-    except (ValueError, EOFError, TypeError):
+    except ValueError, EOFError, TypeError:
         array = np.zeros(0)
     if array.ndim != 2 or not array.size or not np.isfinite(array).all():
         raise InputError(f"{path} is not a whole [layers, heads] array of finite numbers. Delete it.")

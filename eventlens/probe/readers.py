@@ -15,7 +15,7 @@ from eventlens import InputError, files
 from eventlens.probe.segment import Array, Gaps, standard
 from eventlens.sentences import Clean, collapse
 
-Readers = list[set[int]]  # for each reader, the first word of each later event
+type Readers = list[set[int]]  # for each reader, the first word of each later event
 AGREED = 0.25  # the share of readers that makes a boundary
 
 

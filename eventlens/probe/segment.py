@@ -21,8 +21,8 @@ from torch import Tensor
 from eventlens import sentences
 from llama import Cache, Llama, Tokenizer
 
-Array = NDArray[np.float64]
-Progress = Callable[[int], object] | None  # is told how many more gaps are done
+type Array = NDArray[np.float64]
+type Progress = Callable[[int], object] | None  # is told how many more gaps are done
 BREAK = "\n"
 LOOK_BACK, LOOK_AHEAD = 3, 12  # sentences, tokens
 WINDOW, WINDOW_GAPS = 2048, 160  # tokens read at once, of which a quarter is context, and gaps at most
@@ -75,7 +75,7 @@ def measure(
     token_ends, window = [end for _, end in story.offsets], min(WINDOW, model.config.context)
     branches = [branch(tokenizer, text, token_ends, word_at[word - 1], word_at[word] - 1) for word in starts]
     sentence = np.searchsorted([word_at[word] - 1 for word in starts], token_ends)  # of each token
-    ends = np.searchsorted(sentence, np.arange(len(starts)) + 2)  # of the sentence after each gap
+    ends = np.searchsorted(sentence, np.arange(len(starts)) + 2).tolist()  # of the sentence after each gap
     needs = [min(max(b.end, end), b.fork + window // 2) for b, end in zip(branches, ends, strict=True)]
 
     back = np.zeros((model.config.layers, model.config.heads, len(starts)))

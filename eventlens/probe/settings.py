@@ -6,7 +6,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEGMENT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # it agrees better with readers
 STRENGTH = 0.5  # the least for a boundary, in standard deviations; docs/results.md says how it was chosen
 CONDITIONS = ("segmentation", "control")
-Pair = dict[str, dict[str, str]]  # condition -> "user", and "system" if it has one
+type Pair = dict[str, dict[str, str]]  # condition -> "user", and "system" if it has one
 
 # Section 2.3 of the study, word for word.
 PROMPTS: Pair = {
