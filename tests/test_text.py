@@ -107,9 +107,8 @@ def test_text_as_it_is_copied_from_a_page(format):
 
 
 def test_a_byline_is_no_argument(extractor):
-    [event] = extractor("By Ida Voll\n\nPolice arrested Alan Roe in Hull.")
-    # So short a run gives "Hull" about even odds, and another processor's rounding tips them.
-    assert [a.text for a in event.arguments if a.text != "Hull"] == ["Police", "Alan Roe"]
+    [event] = extractor("By Ida Voll\n\nPolice arrested Alan Roe in Dover.")
+    assert [a.text for a in event.arguments] == ["Police", "Alan Roe", "Dover"]
 
 
 def test_names_and_numbers_are_quoted_whole():
