@@ -89,7 +89,7 @@ def probe(side: str, dtype: torch.dtype, device: torch.device, path: Path) -> Wo
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     theirs(torch.tensor([[1, 2]], device=device))
-    return lambda: study(theirs, their_tokenizer, story.text, 10 if side == "lookup" else None)
+    return partial(study, theirs, their_tokenizer, story.text, 10 if side == "lookup" else None)
 
 
 def model_alone(work: str, side: str, dtype: torch.dtype, device: torch.device) -> Work:
