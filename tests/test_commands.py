@@ -121,7 +121,7 @@ def test_quick_tasks_do_not_import_torch(llama_py, chat_model, story, stored):
 
 def test_a_cached_model_works_offline_on_an_ascii_console(story):
     story.write_text("Zoë saw 雨.", encoding="utf-8")
-    llama.weight_files(SMOL), llama.Tokenizer(SMOL)  # fills the cache
+    llama.Config.from_pretrained(SMOL), llama.weight_files(SMOL), llama.Tokenizer(SMOL)  # fills the cache
     args = "--segment", story, "--model", SMOL
     done = python(ROOT / "llama.py", *args, HF_HUB_OFFLINE="1", PYTHONIOENCODING="ascii")
     assert b"Zo\\xeb saw \\u96e8." in done.stdout
