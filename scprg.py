@@ -50,6 +50,7 @@ class Config:
     rlig: bool = True
     pooling: str = "sum"  # or "softmax"; see normalise
     offsets: bool = False  # Ours; see classify
+    matching: bool = False  # Ours; see classify
     classifier_width: int = 256
     length_width: int = 32
     dropout: float = 0.0  # in the classifier
@@ -85,6 +86,7 @@ class SCPRG(nn.Module):
         self.ffn = nn.Linear(5 * d + config.length_width, config.classifier_width)  # Eq. 9
         self.offset = nn.Embedding(2 * FAR + 1, config.classifier_width) if config.offsets else None
         self.classifier = nn.Linear(config.classifier_width, 1 + config.roles)
+        self.query = nn.Parameter(torch.zeros(config.classifier_width, d)) if config.matching else None
         # Nearly every span is no argument. Starting there saves the first steps from learning it.
         nn.init.constant_(self.classifier.bias[:1], 5.0)
 
@@ -116,10 +118,10 @@ class SCPRG(nn.Module):
             start, end = torch.cat([start, p @ start], -1), torch.cat([end, p @ end], -1)
         start, end = self.w2(start).tanh(), self.w3(end).tanh()  # Eq. 6
         s_tilde = linear_of_parts(self.w_s, [(first, start), (None, s), (last, end)])  # W^s [start; s; end]
-        return Output(self.classify(batch, hidden, s_tilde), edges, clues, s, hidden)
+        return Output(self.classify(batch, hidden, s_tilde, start, end), edges, clues, s, hidden)
 
-    def classify(self, batch: Batch, hidden: Tensor, s: Tensor) -> Tensor:
-        """The spans' s~ [B, S, D] -> logits [B, S, R]."""
+    def classify(self, batch: Batch, hidden: Tensor, s: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        """The spans' s~ [B, S, D], and the tokens' start and end of Eq. 6 [B, T, D] -> logits [B, S, R]."""
         t = rows(hidden, batch.trigger[:, None]).to(s.dtype).expand_as(s)  # the left <t>
         e = hidden[:, 1:2].to(s.dtype).expand_as(s)  # the left <e>
         length = self.length((batch.last - batch.first).clamp(max=self.config.longest_span - 1)).to(s.dtype)
@@ -129,9 +131,17 @@ class SCPRG(nn.Module):
             offset = nearest - batch.trigger[:, None]
             bucket = offset.sign() * (offset.abs() + 1).log2().ceil().clamp(max=FAR).long()
             x = x + self.offset(FAR + bucket) / 2  # halved, to start gently
-        logits = self.classifier(F.dropout(F.gelu(x), self.config.dropout, self.training)).float()  # Eq. 9
-        # Departure: as in the released code, only the roles of the event's own type compete.
-        return logits.take_along_dim(batch.roles[:, None], dim=2).masked_fill(~batch.is_role[:, None], NEVER)
+        x = F.dropout(F.gelu(x), self.config.dropout, self.training)
+        # Eq. 9. Departure: as in the released code, only the roles of the event's own type compete.
+        logits = self.classifier(x).float().take_along_dim(batch.roles[:, None], dim=2)
+        if self.query is not None:
+            # Ours: Eq. 9 has one fixed vector for a role. The role's marker has read this text, so it also
+            # scores the span, and the span's two ends as in question answering.
+            roles = rows(hidden, batch.role_at)  # H^r: [B, R, D]
+            whole = x @ F.linear(roles, self.query).mT
+            ends = rows(start @ roles.mT, batch.first) + rows(end @ roles.mT, batch.last)
+            logits = logits + whole.float() / 4 + ends.float() * hidden.size(-1) ** -0.5
+        return logits.masked_fill(~batch.is_role[:, None], NEVER)
 
     def normalise(self, product: Tensor, allowed: Tensor) -> Tensor:
         """The weights p of Eq. 3, 4 and 6: product [B, N, T] over the keys allowed [B, T] -> [B, N, T].
@@ -491,6 +501,7 @@ class Recipe:
     without: tuple[str, ...] = ()  # "stcp", "rlig", "ase"
     seed: int = 0
     dropout: float = 0.1  # of the encoder's hidden states
+    matching: bool = False  # Ours; see SCPRG.classify
 
 
 PRESETS = {
@@ -574,6 +585,8 @@ def choose_recipe(documents: Sequence[Document], preset: str, **changes: Any) ->
     recipe, events = PRESETS[preset], sum(len(document.events) for document in documents)
     if not any(event.arguments for document in documents for event in document.events):
         raise InputError("The training events have no arguments to learn from. See docs/data.md.")
+    if events >= LARGE and not recipe.paper:  # a few hundred events gain nothing by it
+        recipe = replace(recipe, matching=True)
     if events >= LARGE and preset == "quick" and "model" not in changes:  # twice the layers, for 600 steps
         epochs = max(2, math.ceil(600 * recipe.batch / events))
         recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=epochs, rate=1.5e-4)
@@ -603,7 +616,7 @@ def choose_layout(recipe: Recipe, documents: Sequence[Document], tokenizer: bert
         context=recipe.context or int(np.clip(np.quantile(reach, 0.97, method="higher"), 40, 1000)),
         longest_span=8 if recipe.paper else int(np.clip(np.quantile(tokens, 0.95, method="higher"), 8, 32)),
         excluded=() if "ase" in recipe.without else tuple(marks),
-        role_tokens="rlig" not in recipe.without,
+        role_tokens="rlig" not in recipe.without or recipe.matching,  # matching reads them too
     )
 
 
@@ -628,7 +641,8 @@ def build(recipe: Recipe, documents: Sequence[Document], ontology: Ontology, sta
         encoder = bert.Bert(shape)
     encoder.load_state_dict(pretrained.state_dict() | {"words.weight": table}, assign=True)
     stcp, rlig = "stcp" not in recipe.without, "rlig" not in recipe.without
-    config = Config(roles, layout.longest_span, stcp, rlig, recipe.pooling, offsets=not recipe.paper)
+    config = Config(roles, layout.longest_span, stcp, rlig, recipe.pooling)
+    config = replace(config, offsets=not recipe.paper, matching=recipe.matching)
     if recipe.paper:
         config = replace(config, classifier_width=words.size(1), dropout=rate)
     return Model(SCPRG(encoder, config), vocabulary, recipe.paper)

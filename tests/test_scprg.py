@@ -60,14 +60,19 @@ def literal(head, vocabulary, e):
         parts += [p(tokens, words) @ H[words]] if config.stcp else []  # Eq. 3
         parts += [p(tokens, roles) @ H[roles]] if config.rlig else []  # Eq. 4
         s = torch.tanh(head.w1(torch.cat(parts)))  # Eq. 5
-        s = head.w_s(torch.cat([boundary(i, head.w_start, head.w2), s, boundary(j, head.w_end, head.w3)]))
+        start, end = boundary(i, head.w_start, head.w2), boundary(j, head.w_end, head.w3)
+        s = head.w_s(torch.cat([start, s, end]))
         length = head.length.weight[min(j - i, config.longest_span - 1)]
         features = torch.cat([s, H[t], (H[t] - s).abs(), H[t] * s, H[1], length])  # Eq. 8
         x = head.ffn(features)
         if config.offsets:
             away = int(min(range(i, j + 1), key=lambda k: abs(k - t)) - t)
             x = x + head.offset.weight[8 + int(math.copysign(min(8, away.bit_length()), away))] / 2
-        logits.append(head.classifier(torch.nn.functional.gelu(x))[labels])  # Eq. 9
+        x = torch.nn.functional.gelu(x)
+        logits.append(head.classifier(x)[labels])  # Eq. 9
+        if config.matching:
+            asks = x @ head.query / 4 + (start + end) / math.sqrt(len(start))
+            logits[-1] = logits[-1] + torch.stack([asks @ H[marker] for marker in roles])
     # Eq. 7 takes H^start and H^end, before Eq. 6 pools them.
     starts = torch.cat([head.w4(head.w_start(H)[i]) for i in e.starts])
     ends = torch.cat([head.w5(head.w_end(H)[j]) for j in e.ends])
@@ -102,6 +107,8 @@ def literal_loss(e, event, logits, starts, ends, focal):
         ({"pooling": "softmax"}, True),
         ({"without": ("stcp",)}, True),
         ({"without": ("rlig",)}, False),
+        ({"matching": True}, False),
+        ({"matching": True, "without": ("stcp", "rlig")}, False),
         ({"without": ("stcp", "rlig", "ase")}, True),
     ],
     ids=str,
@@ -109,6 +116,8 @@ def literal_loss(e, event, logits, starts, ends, focal):
 def test_the_fast_head_equals_the_equations_in_values_and_gradients(encoder, changes, focal):
     model, examples, batch, gold = build(encoder, **changes)
     head = model.scprg
+    if head.config.matching:
+        torch.nn.init.normal_(head.query, std=0.05)  # it starts at zero, where a mistake would not show
     out, expected = head(batch), 0
     for b, (e, document) in enumerate(zip(examples, DOCUMENTS, strict=True)):
         logits, starts, ends = literal(head, model.vocabulary, e)
@@ -130,7 +139,7 @@ def test_the_sequence_is_the_papers(encoder):
         return " ".join(model.vocabulary.tokenizer.backend.id_to_token(i) or "#" for i in examples[1].ids)
 
     text = "[CLS] # life die # [SEP] , it seems . both # died # . [SEP]"
-    assert spelt() == f"{text} # victim # [SEP]"
+    assert spelt() == spelt(without=("rlig",), matching=True) == f"{text} # victim # [SEP]"
     assert spelt(without=("rlig",)) == text
 
 
@@ -187,8 +196,9 @@ def test_the_paper_preset_has_a_full_width_classifier_with_dropout(encoder):
     model, _, batch, _ = build(encoder, paper=True)
     head, hidden, spans = model.scprg, torch.randn(*batch.ids.shape, 32), torch.randn(*batch.first.shape, 32)
     assert head.ffn.out_features == 32 and head.config.dropout == head.encoder.config.attention_dropout == 0.1
-    assert head.classify(batch, hidden, spans).equal(head.classify(batch, hidden, spans))
-    assert not head.train().classify(batch, hidden, spans).equal(head.classify(batch, hidden, spans))
+    inputs = batch, hidden, spans, hidden, hidden
+    assert head.classify(*inputs).equal(head.classify(*inputs))
+    assert not head.train().classify(*inputs).equal(head.classify(*inputs))
 
 
 def test_training_prints_nothing_and_leaves_the_process_as_it_was(encoder, capsys):
@@ -237,6 +247,20 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole(encoder, monkeypatch):
 def test_quick_goes_deeper_on_large_data_unless_given_an_encoder(events, options, model, expected):
     recipe = scprg.choose_recipe(DOCUMENTS[:1] * events, **{"preset": "quick"} | options)
     assert model in recipe.model and (recipe.epochs, recipe.rate, recipe.dropout) == expected
+
+
+@pytest.mark.parametrize(
+    ("events", "preset", "changes", "expected"),
+    [
+        (2999, "quick", {}, False),
+        (2999, "quick", {"matching": True}, True),
+        (3000, "quick", {}, True),
+        (3000, "base", {"without": ("stcp", "rlig")}, True),  # an ablation takes only the paper's parts
+        (3000, "paper", {}, False),
+    ],
+)
+def test_large_data_gets_matching(events, preset, changes, expected):
+    assert scprg.choose_recipe(DOCUMENTS[:1] * events, preset, **changes).matching == expected
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

@@ -284,3 +284,16 @@ def test_a_run_can_start_from_one_of_another_kind(scprg_py, small, tmp_path, bef
     assert (weights("later")[name] - weights("earlier")[name]).abs().max() == pytest.approx(rate, rel=0.05)
     shutil.rmtree("earlier")
     assert scprg_py("--checkpoint", "later", "--predict", "own/dev.jsonlines")["count"] == 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_matching_is_learned_and_kept_by_a_small_run_that_starts_from_it(scprg_py, small, monkeypatch, dtype):
+    options = ["--epochs", 1, "--dtype", dtype]
+    with monkeypatch.context() as patch:
+        patch.setattr(scprg, "LARGE", 40)
+        scprg_py(*small, *options, "--out", "earlier")
+    scprg_py(*small, *options, "--model", "earlier", "--without", "rlig", "--out", "later")
+    earlier, later = (weights(name)["scprg.query"].flatten() for name in ("earlier", "later"))
+    assert torch.cosine_similarity(earlier, later, dim=0) > 0.5 and not earlier.equal(later)
+    for name, has_rlig in [("earlier", True), ("later", False)]:
+        assert ("With role guidance" in Path(name, "report.html").read_text("utf-8")) == has_rlig

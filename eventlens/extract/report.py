@@ -32,7 +32,8 @@ class Inside:
         self.words = range(e.offset, e.offset + len(e.starts))
         self.spans = {e.span(s): s for s in range(len(e.first))}  # each candidate's row
         self.word_vectors = np.stack([hidden[e.starts[w] : end + 1].mean(0) for w, end in enumerate(e.ends)])
-        self.role_vectors = dict(zip(e.roles, hidden[e.role_at[1:]], strict=False))  # empty without RLIG
+        markers = e.role_at[1:] if model.scprg.config.rlig else []  # Fig. 6 and 7 are of RLIG
+        self.role_vectors = dict(zip(e.roles, hidden[markers], strict=False))
         self.clues = None  # [S, W] p^c of Eq. 3, summed over each word's tokens
         if out.clues is not None:
             self.clues = np.add.reduceat(out.clues[0].float().cpu().numpy(), e.starts, 1)

@@ -39,6 +39,8 @@ def run(corpus: Corpus, preset: str, changes: Json, out: Path | None, on: Hardwa
     if preset not in scprg.PRESETS:
         raise InputError(f"There is no preset {preset}. Choose one of {', '.join(scprg.PRESETS)}.")
     recipe = scprg.choose_recipe(corpus.train, preset, **changes)
+    if store.is_run(start := Path(recipe.model)) and not recipe.paper:  # its classifier may rely on matching
+        recipe = replace(recipe, matching=recipe.matching or store.blank(start).model.scprg.config.matching)
     request = asdict(recipe) | {"preset": preset, "dtype": hardware.name(on[1])}
     request |= {"data": corpus.fingerprint(), "code": files.code_digest(*SOURCES)}
     if Path(recipe.model).is_dir():  # a name is not enough: a folder's weights can be replaced
