@@ -135,11 +135,12 @@ class SCPRG(nn.Module):
         # Eq. 9. Departure: as in the released code, only the roles of the event's own type compete.
         logits = self.classifier(x).float().take_along_dim(batch.roles[:, None], dim=2)
         if self.query is not None:
-            # Ours: Eq. 9 has one fixed vector for a role. The role's marker has read this text, so it also
-            # scores the span, and the span's two ends as in question answering.
+            # Ours, matching: Eq. 9 has one fixed vector for a role, but the role's marker has read this text.
+            # So it scores the whole span too, and the span's two ends as in question answering.
             roles = rows(hidden, batch.role_at)  # H^r: [B, R, D]
-            whole = x @ F.linear(roles, self.query).mT
-            ends = rows(start @ roles.mT, batch.first) + rows(end @ roles.mT, batch.last)
+            whole = x @ F.linear(roles, self.query).mT  # [B, S, R]
+            ends = rows(start @ roles.mT, batch.first) + rows(end @ roles.mT, batch.last)  # [B, S, R]
+            # Each is a sum of hundreds of products, so it is scaled down, as attention's scores are.
             logits = logits + whole.float() / 4 + ends.float() * hidden.size(-1) ** -0.5
         return logits.masked_fill(~batch.is_role[:, None], NEVER)
 
