@@ -589,9 +589,10 @@ def choose_recipe(documents: Sequence[Document], preset: str, **changes: Any) ->
     if events >= LARGE and not recipe.paper:  # a few hundred events gain nothing by it
         recipe = replace(recipe, matching=True)
     if events >= LARGE and preset == "quick" and "model" not in changes:  # twice the layers, for 600 steps
-        epochs = max(2, math.ceil(600 * recipe.batch / events))
-        recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=epochs, rate=1.5e-4)
-        recipe = replace(recipe, dropout=0.0)  # it takes a tenth of a step, and so short a run gains nothing
+        epochs = changes.get("epochs", max(2, math.ceil(600 * recipe.batch / events)))
+        recipe = replace(recipe, model="sentence-transformers/all-MiniLM-L12-v2", epochs=epochs)
+        if epochs <= 2:  # dropout takes a tenth of a step, and so short a run gains nothing by it
+            recipe = replace(recipe, rate=1.5e-4, dropout=0.0)
     elif not recipe.paper:  # up to 7 epochs to make 800 steps, then half batches, then up to 30 to make 120
         batch = recipe.batch if 7 * events >= 800 * recipe.batch else recipe.batch // 2
         per_epoch = math.ceil(events / batch)

@@ -236,9 +236,11 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole(encoder, monkeypatch):
     ("events", "options", "model", "expected"),  # epochs, rate and dropout
     [
         (2999, {}, "MiniLM-L6", (5, 2e-4, 0.1)),
-        (3241, {}, "MiniLM-L12", (3, 1.5e-4, 0)),  # WikiEvents
+        (3241, {}, "MiniLM-L12", (3, 2e-4, 0.1)),  # WikiEvents
+        (3241, {"epochs": 2}, "MiniLM-L12", (2, 1.5e-4, 0)),
         (4877, {}, "MiniLM-L12", (2, 1.5e-4, 0)),  # RAMS
-        (50_000, {"epochs": 5, "dropout": 0.2}, "MiniLM-L12", (5, 1.5e-4, 0.2)),
+        (4877, {"epochs": 3}, "MiniLM-L12", (3, 2e-4, 0.1)),
+        (50_000, {"dropout": 0.2}, "MiniLM-L12", (2, 1.5e-4, 0.2)),
         (4877, {"model": "own"}, "own", (3, 2e-4, 0.1)),
         (4877, {"preset": "base"}, "roberta-base", (3, 5e-5, 0.1)),
         (4877, {"preset": "paper"}, "bert-base", (50, 3e-5, 0.1)),
