@@ -1,6 +1,7 @@
 """What holds for both commands: the project's layout, and mistakes about models, devices and options."""
 
 import ast
+import contextlib
 import http.server
 import json
 import os
@@ -203,6 +204,16 @@ def test_what_did_not_download_is_not_called_missing(chat_model, tmp_path, hub_i
             load("some/model")
 
 
+@contextlib.contextmanager
+def serving(handler, cache):
+    """The environment for a local hub. Its timeout is its own, since a huge inherited one overflows."""
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        yield {"HF_ENDPOINT": endpoint, "HF_HOME": str(cache), "HF_HUB_ETAG_TIMEOUT": "10"}
+        server.shutdown()
+
+
 def test_gated_misspelt_and_unreachable_models(tmp_path):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -210,9 +221,7 @@ def test_gated_misspelt_and_unreachable_models(tmp_path):
             self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
             self.end_headers()
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+    with serving(Hub, tmp_path) as hub:
         for name, offline, message in [
             ("some/gated", "0", b"is gated. To use it, ask for access at https://huggingface.co/some"),
             ("some/misspelt", "0", b"no public model. Check the spelling"),
@@ -220,7 +229,6 @@ def test_gated_misspelt_and_unreachable_models(tmp_path):
         ]:
             done = python(ROOT / "llama.py", "--prompt", "Hi", "--model", name, HF_HUB_OFFLINE=offline, **hub)
             assert done.returncode == 2 and message in done.stderr and b"Traceback" not in done.stderr
-        server.shutdown()
 
 
 def test_a_mirror_that_answers_a_plain_404_for_the_files_that_a_model_lacks(encoder, chat_model, tmp_path):
@@ -234,14 +242,11 @@ def test_a_mirror_that_answers_a_plain_404_for_the_files_that_a_model_lacks(enco
                 self.send_header("ETag", self.path.encode().hex())
             super().end_headers()
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+    with serving(Mirror, tmp_path) as hub:
         for name in ("bert", "llama"):
             options = ["--attention", "Hi", "--model", f"some/{name}", "--out", tmp_path / name]
             done = python(ROOT / f"{name}.py", *options, HF_HUB_OFFLINE="0", **hub)
             assert done.returncode == 0 and (tmp_path / name / "attention.html").is_file(), done.stderr
-        server.shutdown()
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
