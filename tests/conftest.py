@@ -1,3 +1,5 @@
+import contextlib
+import http.server
 import importlib.util
 import io
 import json
@@ -6,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
 import hypothesis
@@ -105,6 +108,15 @@ def python(*args, **environment):
     return subprocess.run(
         [sys.executable, *map(str, args)], capture_output=True, env=os.environ | environment
     )
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """The address of a loopback server."""
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 def assert_close(ours, theirs):

@@ -6,12 +6,11 @@ import http.server
 import json
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SMOL, edit_json, python, tiny_encoder, tiny_llama, write_lines
+from conftest import ROOT, SMOL, edit_json, python, serving, tiny_encoder, tiny_llama, write_lines
 
 import bert
 import llama
@@ -205,13 +204,10 @@ def test_what_did_not_download_is_not_called_missing(chat_model, tmp_path, hub_i
 
 
 @contextlib.contextmanager
-def serving(handler, cache):
+def local_hub(handler, cache):
     """The environment for a local hub. Its timeout is its own, since a huge inherited one overflows."""
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield {"HF_ENDPOINT": endpoint, "HF_HOME": str(cache), "HF_HUB_ETAG_TIMEOUT": "10"}
-        server.shutdown()
+    with serving(handler) as address:
+        yield {"HF_ENDPOINT": address, "HF_HOME": str(cache), "HF_HUB_ETAG_TIMEOUT": "10"}
 
 
 def test_gated_misspelt_and_unreachable_models(tmp_path):
@@ -221,7 +217,7 @@ def test_gated_misspelt_and_unreachable_models(tmp_path):
             self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
             self.end_headers()
 
-    with serving(Hub, tmp_path) as hub:
+    with local_hub(Hub, tmp_path) as hub:
         for name, offline, message in [
             ("some/gated", "0", b"is gated. To use it, ask for access at https://huggingface.co/some"),
             ("some/misspelt", "0", b"no public model. Check the spelling"),
@@ -242,7 +238,7 @@ def test_a_mirror_that_answers_a_plain_404_for_the_files_that_a_model_lacks(enco
                 self.send_header("ETag", self.path.encode().hex())
             super().end_headers()
 
-    with serving(Mirror, tmp_path) as hub:
+    with local_hub(Mirror, tmp_path) as hub:
         for name in ("bert", "llama"):
             options = ["--attention", "Hi", "--model", f"some/{name}", "--out", tmp_path / name]
             done = python(ROOT / f"{name}.py", *options, HF_HUB_OFFLINE="0", **hub)

@@ -4,11 +4,10 @@ import http.server
 import io
 import json
 import tarfile
-import threading
 import unicodedata
 
 import pytest
-from conftest import rams_record, read_lines
+from conftest import rams_record, read_lines, serving
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -156,14 +155,10 @@ def served(monkeypatch):
             with contextlib.suppress(ConnectionError):
                 self.wfile.write(body)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setattr(
-            corpus, "ADDRESS", dict.fromkeys(corpus.ADDRESS, f"http://127.0.0.1:{server.server_port}/")
-        )
+    with serving(Handler) as address:
+        monkeypatch.setattr(corpus, "ADDRESS", dict.fromkeys(corpus.ADDRESS, f"{address}/"))
         monkeypatch.delenv("EVENTLENS_DATA", raising=False)
         yield pages
-        server.shutdown()
 
 
 def test_a_bad_download_leaves_nothing_and_a_good_one_is_kept(served, scprg_py, tmp_path, monkeypatch):
