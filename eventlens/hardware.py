@@ -40,6 +40,8 @@ def for_command(device: str | None, dtype: str | None, few_kernels: bool = False
     if few_kernels:  # torch keeps one for each of 1,024 shapes, and memory would grow with every batch
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
         os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    # On a GPU, cuDNN's attention makes a plan for every new shape, and our shapes keep changing.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return choose(device, dtype)
 
 
